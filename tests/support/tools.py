@@ -3,13 +3,12 @@
 import asyncio
 import subprocess
 
-import rattler
-
-from envbuild.net import conda
-
 
 def install_tools(folder, *specs, prefix=None):
     """From conda-forge. Returns their folder."""
+    import rattler
+
+    from envbuild.net import conda
 
     async def install():
         records = await rattler.solve([conda.channel_url()], specs, virtual_packages=rattler.VirtualPackage.detect())
