@@ -11,9 +11,8 @@ from envbuild.engine import NO_GPUS, Engine, Gpus, Launch
 from envbuild.errors import InputError, MachineError
 from envbuild.evidence import DeviceKind
 from envbuild.host import HostGpu
-from envbuild.images.layers import Layer
-from envbuild.images.loader import SCRATCH, Loader
-from envbuild.images.tar import Entry, archive, archive_size
+from envbuild.images.layers import empty_layer
+from envbuild.images.loader import Loader
 
 INSTALL = (
     "install NVIDIA's driver and the NVIDIA Container Toolkit (nvidia-container-toolkit), run "
@@ -40,10 +39,10 @@ class Device:
 
     @property
     def identity(self) -> list[object]:
-        return [self.kind, self.count, sorted({(gpu.name, gpu.driver) for gpu in self.gpus}), self._slices]
+        return [self.kind, self.count, sorted({(gpu.name, gpu.driver) for gpu in self.gpus}), self.slices]
 
     @property
-    def _slices(self) -> list[str]:
+    def slices(self) -> list[str]:
         """MIG instances, which differ from their GPU in size."""
         return [it for it in self.ids if ":" in it or it.startswith("MIG-")]
 
@@ -96,11 +95,15 @@ def choose_device(engine: Engine, wanted: str, gpus: str | None) -> Device:
     ids = parse_gpus(gpus, wanted)
     if wanted == "cpu":
         return Device(why="--device cpu was given")
-    refusals = []
-    for device in _candidates(engine, ids):
-        if (refusal := _refusal(engine, device)) is None:
-            return device
-        refusals.append(refusal)
+    refusals, loader = [], Loader(engine, alone=True)
+    probe = loader.stage([empty_layer()], {})
+    try:
+        for device in _candidates(engine, ids):
+            if (refusal := _refusal(engine, probe.id, device)) is None:
+                return device
+            refusals.append(refusal)
+    finally:
+        loader.remove(probe)
     broken = next((it for it in refusals if not _NOT_SET_UP.search(it)), None)
     why = broken or "it has no nvidia runtime, no GPU device driver and no CDI device"
     if wanted == "gpu" or gpus:
@@ -130,14 +133,10 @@ def _candidates(engine: Engine, ids: tuple[str, ...]) -> Iterator[Device]:
             yield Device("gpu", route=route, ids=ids)
 
 
-def _refusal(engine: Engine, device: Device) -> str | None:
+def _refusal(engine: Engine, image: str, device: Device) -> str | None:
     """Start an empty image by this route. If the only complaint is that it has no program, the route works."""
-    loader = Loader(engine)
-    entries = [Entry("etc", mode=0o755), Entry("proc", mode=0o755)]
-    layer = Layer("probe", 0, lambda: (archive_size(entries), archive(entries)))
-    image = loader.find("probe") or loader.load("probe", "envbuild-probe:empty", SCRATCH, [layer], {})
     try:
-        with engine.container(Launch(image.id, [_PROBE], gpus=device.access)) as container:
+        with engine.container(Launch(image, [_PROBE], gpus=device.access)) as container:
             container.start()
     except MachineError as error:
         return None if _PROBE in error.why else " ".join(error.why.split())[-400:]

@@ -14,23 +14,28 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import docker
 import requests
 import urllib3
 from docker import auth, errors
 
+from envbuild import running
 from envbuild.errors import BuildError, EnvbuildError, MachineError
 
+T = TypeVar("T")
 PLATFORM = "linux/amd64"
 TOKEN_USER = "<token>"  # what Docker calls the user of a login that is an OAuth refresh token
-OWNER_LABEL = "org.envbuild.container"
+OWNER_LABEL = "org.envbuild.container"  # on containers and scaffolding; its value names the run
+# Exit codes that are no program's own doing: SIGHUP, SIGINT, SIGKILL, SIGTERM, and an engine that lost its container.
+STOPPED = {129, 130, 137, 143, 255}
 _FAULTS = (errors.DockerException, requests.RequestException, urllib3.exceptions.HTTPError, ConnectionError)
 _PATIENCE = 3600  # seconds of silence; one large layer on a slow disk takes minutes
 _MACHINE_FAULT = re.compile(
     r"no space left|quota exceeded|Temporary failure resolving|Could not resolve|Failed to fetch|Could not connect"
-    r"|Failed to download metadata|OCI runtime|unexpected EOF",
+    r"|Failed to download metadata|OCI runtime|unexpected EOF|non-zero code: (137|143|255)|context canceled"
+    r"|enough free space",
     re.IGNORECASE,
 )
 
@@ -42,6 +47,7 @@ class ImageInfo:
     config: Mapping[str, Any]
     architecture: str
     pulled: bool  # a registry has had it
+    tags: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -147,12 +153,35 @@ class Container:
 
 class Engine:
     def __init__(self) -> None:
+        self._threads = threading.local()
+        self._creating, self._stopped = threading.Lock(), False
+        self._containers: set[str] = set()
         try:
-            docker.from_env(timeout=20).close()  # an engine that hangs should not be waited on for an hour
-            self.api: Any = docker.from_env(timeout=_PATIENCE).api
+            with contextlib.closing(docker.from_env(timeout=20)) as hasty:  # one that hangs isn't waited on for an hour
+                self._version = hasty.api.api_version
             self.info: Mapping[str, Any] = self.api.info()
         except _FAULTS as error:
             raise _unreachable(error) from error
+
+    @property
+    def api(self) -> Any:
+        """The SDK's client closes connections that another thread is about to use, so each has its own."""
+        if not hasattr(self._threads, "api"):
+            self._threads.api = docker.from_env(timeout=_PATIENCE, version=self._version).api
+        return self._threads.api
+
+    def stop(self) -> None:
+        """Remove this object's containers, and make the threads that use it fail soon."""
+        with self._creating:
+            self._stopped = True
+        for name in list(self._containers):
+            self.remove_container(name)
+
+    def _unless_stopped(self, items: Iterable[T]) -> Iterator[T]:
+        for item in items:
+            if self._stopped:
+                raise MachineError("the run was stopped")
+            yield item
 
     @property
     def is_local(self) -> bool:
@@ -175,7 +204,8 @@ class Engine:
                 return None
         layers = tuple(found["RootFS"].get("Layers") or ())
         config, pulled = found.get("Config") or {}, bool(found.get("RepoDigests"))
-        return ImageInfo(found["Id"], layers, config, found.get("Architecture", ""), pulled)
+        tags = tuple(found.get("RepoTags") or ())
+        return ImageInfo(found["Id"], layers, config, found.get("Architecture", ""), pulled, tags)
 
     def existing(self, name: str) -> ImageInfo:
         if image := self.image(name):
@@ -188,11 +218,15 @@ class Engine:
 
     def load(self, archive: Iterable[bytes]) -> None:
         with _asking("load an image"):
-            for event in self.api.load_image(iter(archive), quiet=True):
+            for event in self.api.load_image(self._unless_stopped(archive), quiet=True):
                 if "error" in event or "Error unpacking" in event.get("stream", ""):
                     raise MachineError("the engine couldn't load an image", event.get("error") or event["stream"])
 
-    def metadata(self, name: str) -> dict[str, bytes]:
+    def save(self, name: str, out: IO[bytes]) -> None:
+        with _asking(f"export {name}"):
+            out.writelines(self.api.get_image(name))
+
+    def _metadata(self, name: str) -> dict[str, bytes]:
         """The small files of `docker save`, by path. Nothing else gives an image's manifest and config as stored."""
         with _asking(f"export {name}"):
             stream = io.BufferedReader(_Blocks(self.api.get_image(name)))
@@ -204,7 +238,7 @@ class Engine:
         """The containerd store names an image by its manifest instead."""
         if not self.uses_containerd:
             return image.id
-        files = self.metadata(image.id)
+        files = self._metadata(image.id)
         return "sha256:" + hashlib.sha256(files[json.loads(files["manifest.json"])[0]["Config"]]).hexdigest()
 
     def pull(self, reference: str) -> None:
@@ -228,7 +262,11 @@ class Engine:
             if borrowed:
                 self.discard(name)
 
-    def build(self, dockerfile: str, arguments: Mapping[str, str], tag: str, log: IO[bytes], network: bool) -> None:
+    def build(
+        self, dockerfile: str, arguments: Mapping[str, str], tag: str, log: IO[bytes], network: bool
+    ) -> Mapping[str, Any]:
+        """Returns the image's settings. It and each step on the way are marked as this run's scaffolding."""
+        dockerfile = re.sub(r"(?m)^FROM .*", rf"\g<0>\nLABEL {OWNER_LABEL}={running.mark()}", dockerfile, count=1)
         # Proxy settings are build arguments that Docker leaves out of the image and its history.
         proxies = {k: v for k, v in os.environ.items() if k.lower() in ("http_proxy", "https_proxy", "no_proxy")}
         said: list[str] = []
@@ -238,15 +276,18 @@ class Engine:
                 buildargs={**arguments, **(proxies if network else {})},
                 network_mode=self._build_network(bool(proxies)) if network else "none",
                 tag=tag,
+                nocache=True,
                 rm=True,
                 forcerm=True,
                 decode=True,
             )
-            for event in events:
+            for event in self._unless_stopped(events):
                 said.append(event.get("stream") or event.get("error", ""))
                 log.write(said[-1].encode())
                 if "error" in event:
                     raise _build_failure("".join(said[-200:]))
+        config = self.existing(tag).config
+        return {**config, "Labels": {key: it for key, it in config["Labels"].items() if key != OWNER_LABEL}}
 
     def _build_network(self, proxied: bool) -> str | None:
         return None if not proxied and self.api.networks(names=["bridge"]) else "host"
@@ -260,12 +301,38 @@ class Engine:
         with contextlib.suppress(*_FAULTS):
             self.api.remove_image(name)
 
+    def remove(self, name: str) -> None:
+        with _asking(f"remove {name}"), contextlib.suppress(errors.NotFound):
+            self.api.remove_image(name)
+
+    def remove_container(self, name: str) -> None:
+        """If the engine doesn't answer, a later run finds the container by its label."""
+        with contextlib.suppress(*_FAULTS):
+            self.api.remove_container(name, force=True, v=True)
+
+    def has_others_containers(self, image: str) -> bool:
+        """Whether anyone but envbuild has a container of it."""
+        with _asking("list its containers"):
+            rows = self.api.containers(all=True)
+        return any(row["ImageID"] == image and OWNER_LABEL not in (row.get("Labels") or ()) for row in rows)
+
+    def marked_containers(self) -> dict[str, str]:
+        """Each one's id, and the mark of the run that made it."""
+        with _asking("list its containers"):
+            return _marks(self.api.containers(all=True, filters={"label": OWNER_LABEL}))
+
+    def marked_images(self) -> dict[str, str]:
+        """The same for scaffolding, newest first."""
+        with _asking("list its images"):
+            return _marks(self.api.images(filters={"label": OWNER_LABEL}))
+
     @contextlib.contextmanager
     def container(self, launch: Launch) -> Iterator[Container]:
         """Created but not started, with no network, and removed whatever happens."""
         name = f"envbuild-{os.urandom(6).hex()}"
         try:
-            with _asking("create a container"):
+            with self._creating, _asking("create a container"):
+                self._containers.update(self._unless_stopped([name]))
                 host = self.api.create_host_config(
                     network_mode="none",
                     shm_size=1 << 30,
@@ -281,7 +348,7 @@ class Engine:
                     command=list(launch.command[1:]),
                     user=launch.user,
                     environment={**launch.environment, **launch.gpus.environment},
-                    labels={OWNER_LABEL: "1"},
+                    labels={OWNER_LABEL: running.mark()},
                     healthcheck={"Test": ["NONE"]},
                     name=name,
                     hostname="localhost",  # with no network any other name doesn't resolve, and JAX's Gloo crashes
@@ -290,8 +357,8 @@ class Engine:
                 )
             yield Container(self.api, created["Id"])
         finally:
-            with contextlib.suppress(*_FAULTS):
-                self.api.remove_container(name, force=True, v=True)
+            self.remove_container(name)
+            self._containers.discard(name)
 
     def output(self, launch: Launch, seconds: float = 120, files: Iterable[bytes] | None = None) -> tuple[int, str]:
         """Run a short command. Returns its exit code, and its stdout followed by its stderr."""
@@ -302,6 +369,10 @@ class Engine:
             container.start()
             ending = container.follow(seconds, said.write, said)
         return ending.code, said.getvalue().decode(errors="replace")
+
+
+def _marks(rows: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+    return {row["Id"]: (row.get("Labels") or {}).get(OWNER_LABEL, "") for row in rows}
 
 
 def _build_failure(output: str) -> EnvbuildError:

@@ -19,6 +19,8 @@ else:
 __all__ = ["tomllib"]
 
 CHUNK = 1 << 20
+MOST_UNPACKED = 16_000_000_000  # of one wheel or conda package
+MOST_IN_MEMORY = 64_000_000  # of a file in one that has to be read whole, such as METADATA
 
 
 def cache_dir() -> Path:
@@ -39,15 +41,16 @@ def shipped(name: str) -> Path:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Write a file that appears whole or not at all."""
+def replacing(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
+    """Write a file that appears whole or not at all. One that is checked before each use need not be `durable`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:
         with partial.open("wb") as stream:
             yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
+            if durable:
+                stream.flush()
+                os.fsync(stream.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -58,12 +61,19 @@ def write_text(path: Path, text: str) -> None:
         stream.write(text.encode())
 
 
-def read_cached_json(path: Path) -> Any:
+def write_record(path: Path, value: object) -> None:
+    """A note in the cache, with a checksum that shows any damage."""
+    with replacing(path, durable=False) as stream:
+        stream.write(canonical_json([value, fingerprint(value)]))
+
+
+def read_record(path: Path) -> Any:
     """What the cache holds there, or None if it is missing or damaged and has to be made again."""
     try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError):
+        value, checksum = json.loads(path.read_bytes())
+    except (OSError, ValueError, TypeError):
         return None
+    return value if checksum == fingerprint(value) else None
 
 
 def chunks(path: Path) -> Iterator[bytes]:

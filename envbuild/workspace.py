@@ -30,10 +30,11 @@ class Workspace:
         ignored: Collection[str] = (),
         afresh: bool = False,
         seed: Lock | None = None,
+        offline: bool = False,
     ) -> None:
         """`afresh` forgets what the lock chose for the selected cells. `seed` stands in for the lock on disk."""
         self.project = load_project(file, ignored) if isinstance(file, Path) else file
-        self.only = only
+        self.only, self.offline, self._seeded = only, offline, seed is not None
         self.lock = seed or read_lock(self.project.lock_path)
         self.saved = self.lock
         self._solve()
@@ -46,6 +47,12 @@ class Workspace:
         self._solved = solve_matrix(self.project.solver(), self.project.matrix, self.lock.choices)
         self.cells = with_rejections(self.lock, self._solved, self.project)
 
+    def reread(self) -> None:
+        """Take up what another run has written to the lock since."""
+        if not self._seeded:
+            self.lock = self.saved = read_lock(self.project.lock_path)
+            self._solve()
+
     def _forget_selected(self) -> None:
         others = [cell for cell in self._solved if self.only and not self._is_selected(cell)]
         cells = {cell.id: self.lock.cells[cell.id] for cell in others if cell.id in self.lock.cells}
@@ -53,6 +60,7 @@ class Workspace:
         self.lock = Lock(
             choices={key: choice for key, choice in self.lock.choices.items() if key in keys},
             bases=self.lock.bases if cells else {},
+            refreshed=self.lock.refreshed,
             cells=cells,
             files={file.filename: file for name in cells for file in self.lock.files_of(name)},
         )
@@ -79,7 +87,7 @@ class Workspace:
         from envbuild.net.http import Http
         from envbuild.net.store import Store
 
-        return Store(Http())
+        return Store(Http(), self.offline)
 
     def overruled(self, cell: Cell) -> tuple[Reason, ...]:
         """What would reject this cell, but for --ignore-rule."""
@@ -95,13 +103,18 @@ class Workspace:
     def _strict(self) -> Solver:
         return Solver(self.project.catalog, replace(self.project.context, ignored=frozenset()))
 
-    def update_lock(self, progress: Progress, frozen: bool = False, update: Collection[str] = ()) -> bool:
+    def update_lock(
+        self, progress: Progress, frozen: bool = False, update: Collection[str] = (), save: bool = True
+    ) -> bool:
         """Returns whether the file changed. Cells that the machine kept from being locked are left in `faults`."""
         path, selected = self.project.lock_path, {cell.id for cell in self.selected}
         causes = staleness(self.lock, self._solved, selected, self.project)
-        if causes and frozen:
+        if causes and (frozen or self.offline):
             listed = "\n".join(causes[:8] + [f"and {len(causes) - 8} more"] * (len(causes) > 8))
-            raise EnvbuildError(f"{path} is " + ("stale" if path.exists() else "missing"), listed, "envbuild lock")
+            what = f"{path} is " + ("stale" if path.exists() else "missing")
+            if frozen:
+                raise EnvbuildError(what, listed, "envbuild lock")
+            raise MachineError(f"{what}, and locking needs the network", listed, "run once without --offline")
         if not causes and not update and self.lock is self.saved:
             return False
         from envbuild.lock.make import Locker
@@ -114,10 +127,11 @@ class Workspace:
         if self.faults and (update or self.lock is not self.saved):
             raise next(iter(self.faults.values()))  # an update is all or nothing
         before = path.read_bytes() if path.exists() else None
-        write_lock(path, lock)
-        self.lock = self.saved = read_lock(path)
-        self.cells = with_rejections(self.lock, self._solved, self.project)
-        return path.read_bytes() != before
+        if save:
+            write_lock(path, lock)
+            lock = self.saved = read_lock(path)
+        self.lock, self.cells = lock, with_rejections(lock, self._solved, self.project)
+        return save and path.read_bytes() != before
 
     def _check_names(self, names: Collection[str]) -> None:
         from packaging.utils import canonicalize_name

@@ -32,6 +32,7 @@ COMMANDS = {
     "gate": "gate",
     "bisect": "bisect",
     "report": "report",
+    "prune": "prune",
     "schema": "project",
     "catalog": "catalog",
 }
@@ -93,6 +94,9 @@ def run(arguments: list[str]) -> int:
         if os.environ.get("ENVBUILD_DEBUG"):
             raise
         return _report(error if isinstance(error, EnvbuildError) else _bug(error), "--json" in arguments)
+    finally:
+        if running := sys.modules.get("envbuild.running"):  # most commands never load it
+            running.leave()
     return 0
 
 

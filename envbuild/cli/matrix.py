@@ -8,13 +8,19 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from envbuild.cli import options as shared
-from envbuild.cli.options import DeviceChoice, flag, text
-from envbuild.cli.output import emit, plural, say
-from envbuild.errors import NEGATIVE, InputError
+from envbuild.cli.options import DeviceChoice, LevelChoice, flag, text
+from envbuild.cli.output import emit, say
+from envbuild.errors import MACHINE, NEGATIVE, InputError
 
 if TYPE_CHECKING:
-    from envbuild.pipeline import Summary
+    from envbuild.pipeline import Options
     from envbuild.workspace import Workspace
+
+_CONTRADICTIONS = {
+    "--stage": ["--from"],
+    "--from": ["--disk-budget", "--no-smoke", "--dry-run"],
+    "--no-smoke": ["--publish", "--rerun", "--gpus"],
+}
 
 
 def matrix(
@@ -28,6 +34,16 @@ def matrix(
     results: Annotated[Path | None, text("--results", "FILE", "Default: .envbuild/results.json.")] = None,
     stage: Annotated[str | None, text("--stage", "REPO", "Also push the images here, for other hosts to test.")] = None,
     source: Annotated[str | None, text("--from", "REPO", "Test the images that were staged here; build none.")] = None,
+    publish: Annotated[str | None, text("--publish", "REPO", "Publish each image here as soon as it passes.")] = None,
+    level: shared.LevelOption = LevelChoice.certified,
+    key: shared.SigningKey = None,
+    no_smoke: Annotated[bool, flag("--no-smoke", "Build, and with --stage push, but test nothing.")] = False,
+    jobs: shared.Jobs = None,
+    disk_budget: Annotated[
+        str | None, text("--disk-budget", "SIZE", "Add no more than this to the disk, by dropping finished cells.")
+    ] = None,
+    offline: Annotated[bool, flag("--offline", "Use only the lock and the cache.")] = False,
+    dry_run: Annotated[bool, flag("--dry-run", "Say what would be downloaded, built and run.")] = False,
     ignore_rule: shared.Ignore = None,
     json: shared.Json = False,
 ) -> None:
@@ -35,30 +51,85 @@ def matrix(
     from envbuild.progress import Progress
     from envbuild.workspace import Workspace
 
-    given = {"--device": device != DeviceChoice.auto, "--gpus": gpus, "--rerun": rerun, "--results": results}
-    if stage and source:
-        raise InputError("--stage and --from contradict each other")
-    build = build or bool(source)
-    if not build and (stray := [name for name, value in {**given, "--stage": stage}.items() if value]):
-        raise InputError(f"{stray[0]} has no effect without --build")
-    workspace = Workspace(file, only or (), ignore_rule or ())
-    if not build:
+    given = {
+        "--device": device != DeviceChoice.auto,
+        "--gpus": gpus,
+        "--rerun": rerun,
+        "--results": results,
+        "--stage": stage,
+        "--from": source,
+        "--publish": publish,
+        "--no-smoke": no_smoke,
+        "--jobs": jobs,
+        "--level": level != LevelChoice.certified,
+        "--key": key,
+        "--disk-budget": disk_budget,
+        "--dry-run": dry_run,
+    }
+    _check_flags([name for name, value in given.items() if value], build or bool(source))
+    workspace = Workspace(file, only or (), ignore_rule or (), offline=offline)
+    if not (build or source):
         if locked:
             workspace.update_lock(Progress(), frozen=True)
         _show_plan(workspace, json)
         return
+    from envbuild.config.values import parse_size
+    from envbuild.pipeline import Options
+
+    reader = shared.Reader()
+    budget = reader.read("disk-budget", disk_budget, parse_size)
+    reader.finish()
+    options = Options(
+        device.value, gpus, results, locked, rerun, stage, source, publish, level.value, key, not no_smoke, jobs, budget
+    )
+    raise typer.Exit((_forecast if dry_run else _build)(workspace, options, json))
+
+
+def _check_flags(given: list[str], build: bool) -> None:
+    for one, others in _CONTRADICTIONS.items():
+        for other in others:
+            if one in given and other in given:
+                raise InputError(f"{one} and {other} contradict each other")
+    if given and not build:
+        raise InputError(f"{given[0]} has no effect without --build")
+    for name in ("--level", "--key"):
+        if name in given and "--publish" not in given:
+            raise InputError(f"{name} has no effect without --publish")
+
+
+def _build(workspace: Workspace, options: Options, json: bool) -> int:
+    from envbuild.cli.release import entry_json
     from envbuild.cli.runs import exit_code
-    from envbuild.pipeline import Options, build_matrix
+    from envbuild.cli.summary import show_summary
+    from envbuild.pipeline import build_matrix
+    from envbuild.progress import Progress
     from envbuild.results import results_document
 
     with Progress() as progress:
-        summary = build_matrix(workspace, Options(device.value, gpus, results, locked, rerun, stage, source), progress)
+        summary = build_matrix(workspace, options, progress)
     if json:
-        emit(results_document(summary.outcomes))
+        published = {"published": list(map(entry_json, summary.published))} if options.publish else {}
+        emit({**results_document(summary.outcomes), **published})
     else:
-        _show_summary(workspace, summary)
-    statuses = [it.status for it in (*summary.outcomes, *summary.attempts)]  # type: ignore[attr-defined]
-    raise typer.Exit(exit_code(statuses) if summary.attempts else NEGATIVE)
+        show_summary(workspace, options, summary)
+    statuses = [*(it.status for it in summary.outcomes), *(it.status for it in summary.attempts)]
+    refused = any(entry.refusal for entry in summary.published)
+    return exit_code(statuses) or (NEGATIVE if refused or not workspace.allowed else 0)
+
+
+def _forecast(workspace: Workspace, options: Options, json: bool) -> int:
+    from envbuild.cli.summary import show_forecast
+    from envbuild.pipeline import forecast
+    from envbuild.progress import Progress
+    from envbuild.results import results_document
+
+    with Progress() as progress:
+        outcomes, plan = forecast(workspace, options, progress)
+    if json:
+        emit({**results_document(outcomes), "dry_run": plan})
+    else:
+        show_forecast(plan)
+    return MACHINE if plan["obstacle"] else 0 if workspace.allowed else NEGATIVE
 
 
 def _show_plan(workspace: Workspace, json: bool) -> None:
@@ -72,40 +143,3 @@ def _show_plan(workspace: Workspace, json: bool) -> None:
         return
     show_grid(outcomes, workspace.project.context.targets)
     say(tally([it.status for it in outcomes]) + (" Add --build to build and test them." if workspace.allowed else ""))
-
-
-def _show_summary(workspace: Workspace, summary: Summary) -> None:
-    from envbuild.cli.grid import show_grid
-    from envbuild.cli.runs import show_trouble, why_uncertified
-    from envbuild.report import tally, where
-
-    outcomes = summary.outcomes
-    print()
-    show_grid(outcomes, workspace.project.context.targets)
-    for outcome in outcomes:
-        for run in outcome.runs:
-            if run.status in ("failed", "error"):
-                show_trouble(outcome.cell.id, run)
-    reused = f" Kept {plural(summary.reused, 'run')} from before (--rerun repeats)." if summary.reused else ""
-    say(tally([it.status for it in outcomes]) + (reused if summary.attempts else " There is nothing to build."))
-    certified = [run for it in outcomes if it.status == "certified" for run in it.runs if run.status == "certified"]
-    if certified:
-        say(f"Certified on {'; '.join(dict.fromkeys(map(where, certified)))}.")
-    verified = [it for it in outcomes if it.status == "verified"]
-    if verified or (summary.attempts and not certified):
-        why = why_uncertified(summary.device, summary.dataset, [run for it in verified for run in it.runs])
-        start = f"{plural(len(verified), 'cell')} fell short of certified" if certified else "Nothing was certified"
-        say(f"{start}: {why if verified and why else 'no cell passed on a GPU'}.")
-    passed = [it for it in outcomes if it.status in ("certified", "verified")]
-    stand_ins: dict[str, dict[str, str]] = {}
-    for outcome in passed:
-        for run in outcome.runs:
-            stand_ins.setdefault(f"{outcome.cell.framework} {outcome.cell.version}", {}).update(run.stand_ins)
-    for name, checks in stand_ins.items():
-        if checks:
-            say(f"{name} ran a stand-in for {', '.join(checks)}; the results say which.")
-    if staged := [it.staged.partition("@")[0] for it in outcomes if it.staged]:
-        say(f"{plural(len(staged), 'image')} staged in {', '.join(dict.fromkeys(staged))}.")
-    print(f"Results: {summary.results}")
-    if passed:
-        print(f"Try one: docker run --rm -it {summary.device.docker_flags}envbuild:{passed[0].cell.id}")

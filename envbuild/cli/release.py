@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -21,7 +22,7 @@ def publish(
     results: shared.Results = None,
     only: shared.Only = None,
     level: shared.LevelOption = LevelChoice.certified,
-    key: Annotated[str | None, text("--key", "KEY", "Sign each certificate with this private cosign key.")] = None,
+    key: shared.SigningKey = None,
     json: shared.Json = False,
 ) -> None:
     """Push the very images that passed, each with a certificate and an SBOM, and move their tags."""
@@ -44,18 +45,22 @@ def publish(
         raise EnvbuildError("there is nothing to publish", "no such cell has been run", "envbuild matrix --build")
     with Progress() as progress:
         entries = Publisher(target, level.value, Cosign(key) if key else None, progress).publish(rows, barred)
-    refused = sum(entry.refusal is not None for entry in entries)
     if json:
-        emit({"repository": target.name, "level": level.value, "cells": list(map(_entry_json, entries))})
+        emit({"repository": target.name, "level": level.value, "cells": list(map(entry_json, entries))})
     else:
-        for entry in entries:
-            _show_entry(entry)
-        signed = ", signed" if key else ", unsigned"
-        say(f"{plural(len(entries) - refused, 'image')} published as {level.value}{signed}; {refused} refused.")
-    raise typer.Exit(NEGATIVE if refused else 0)
+        show_published(entries, level.value, bool(key))
+    raise typer.Exit(NEGATIVE if any(entry.refusal for entry in entries) else 0)
 
 
-def _entry_json(entry: Entry) -> dict[str, Any]:
+def show_published(entries: Sequence[Entry], level: str, signed: bool) -> None:
+    for entry in entries:
+        _show_entry(entry)
+    refused = sum(entry.refusal is not None for entry in entries)
+    how = "signed" if signed else "unsigned"
+    say(f"{plural(len(entries) - refused, 'image')} published as {level}, {how}; {refused} refused.")
+
+
+def entry_json(entry: Entry) -> dict[str, Any]:
     published = entry.published
     return {
         "id": entry.row.id,

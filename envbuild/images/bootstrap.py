@@ -11,18 +11,24 @@ from pathlib import Path
 from typing import IO
 
 from envbuild.errors import MachineError
-from envbuild.files import cache_dir, replacing
+from envbuild.files import cache_dir, read_record, replacing, sha256_file, write_record
+from envbuild.images.tar import MTIME
 
 # mmdebstrap copies these from the host, and Docker supplies its own.
 _HOST_FILES = ("./etc/hostname", "./etc/resolv.conf")
 
 
-def _path(suite: str) -> Path:
-    return cache_dir() / "bootstrap" / f"{suite}.tar"
+def _path(suite: str, stamp: str | None) -> Path:
+    return cache_dir() / "bootstrap" / f"{suite}{f'-{stamp}' if stamp else ''}.tar"
 
 
-def can_bootstrap(suite: str) -> bool:
-    return _path(suite).exists() or shutil.which("mmdebstrap") is not None
+def is_cached(suite: str, stamp: str | None = None) -> bool:
+    path = _path(suite, stamp)
+    return path.exists() and read_record(path.with_suffix(".json")) == sha256_file(path)
+
+
+def can_bootstrap(suite: str, stamp: str | None = None) -> bool:
+    return _path(suite, stamp).exists() or shutil.which("mmdebstrap") is not None
 
 
 def no_mmdebstrap(suite: str) -> MachineError:
@@ -30,17 +36,20 @@ def no_mmdebstrap(suite: str) -> MachineError:
     return MachineError(f"can't make bootstrap:{suite}", "mmdebstrap is not installed", hint)
 
 
-def rootfs(suite: str, log: IO[bytes]) -> Path:
-    path = _path(suite)
-    if path.exists():
+def rootfs(suite: str, log: IO[bytes], stamp: str | None = None) -> Path:
+    """The same bytes for as long as Debian's packages stay the same. Another `stamp` takes those of today."""
+    path = _path(suite, stamp)
+    if is_cached(suite, stamp):
         return path
-    if not can_bootstrap(suite):
+    if not shutil.which("mmdebstrap"):
         raise no_mmdebstrap(suite)
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=path.parent) as raw:
         command = ["mmdebstrap", "--variant=minbase", "--architectures=amd64", "--include=ca-certificates", suite, "-"]
-        environment = {**os.environ, "LC_ALL": "C"}
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=raw, stderr=subprocess.PIPE, env=environment)
+        environment = {**os.environ, "LC_ALL": "C", "TZ": "UTC", "SOURCE_DATE_EPOCH": str(MTIME)}
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, stdout=raw, stderr=subprocess.PIPE, env=environment, umask=0o022
+        )
         log.write(done.stderr)
         if done.returncode:
             lines = done.stderr.decode(errors="replace").splitlines()
@@ -52,4 +61,5 @@ def rootfs(suite: str, log: IO[bytes]) -> Path:
             for member in old:
                 if member.name not in _HOST_FILES:
                     new.addfile(member, old.extractfile(member) if member.isreg() else None)
+    write_record(path.with_suffix(".json"), sha256_file(path))
     return path

@@ -35,10 +35,10 @@ def write_standalone(cells: Sequence[Cell], lock: Lock, folder: Path, progress: 
     written = []
     for cell in cells:
         context, extras = folder / cell.id, {"certificates.pem": certificates}
-        suite = cell.chosen.image.base.removeprefix(BOOTSTRAP)
-        if suite != cell.chosen.image.base and bootstrap.can_bootstrap(suite):
+        suite, stamp = cell.chosen.image.base.removeprefix(BOOTSTRAP), lock.refreshed.get(cell.chosen.image.base)
+        if suite != cell.chosen.image.base and bootstrap.can_bootstrap(suite, stamp):
             with progress.step(f"bootstrap {suite}", quiet=True):
-                extras["rootfs.tar"] = bootstrap.rootfs(suite, io.BytesIO())
+                extras["rootfs.tar"] = bootstrap.rootfs(suite, io.BytesIO(), stamp)
         channel = redact(conda.channel_url())
         text = render.standalone_dockerfile(cell, lock, channel, "rootfs.tar" in extras, bool(certificates))
         write_text(context / "Dockerfile", text)

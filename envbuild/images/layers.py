@@ -1,21 +1,22 @@
-"""A cell's package layers. Equal files give equal bytes, so the engine and a registry keep each layer once."""
+"""A layer in its two forms: plain for an engine, gzip for a registry. Equal files give equal bytes in both."""
 
 from __future__ import annotations
 
-import functools
 import hashlib
-import json
-import re
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+import os
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from envbuild.files import cache_dir, chunks, fingerprint, read_cached_json, replacing, sha256_file, write_text
-from envbuild.images import INCLUDE, PREFIX, SITE_PACKAGES
-from envbuild.images.tar import Entry, archive, archive_size, folder_entries, with_folders
+import installer
+from isal import igzip
+
+from envbuild import running
+from envbuild.files import CHUNK, cache_dir, chunks, read_record, sha256_file, write_record
+from envbuild.images.chained import chained
+from envbuild.images.tar import Entry, archive, archive_size, with_folders
 from envbuild.images.wheel import wheel_entries
-from envbuild.lock.file import PYTHON_LAYER, Lock, LockedFile
 from envbuild.net.store import Store
 
 LAYOUT = 1  # raise it with any change that gives other bytes for the same files
@@ -23,109 +24,121 @@ Content = tuple[int, Iterable[bytes]]
 
 
 @dataclass(frozen=True)
-class Blob:
+class Digests:
     digest: str
     size: int
+    gzip_digest: str
+    gzip_size: int
+    installer: str | None = None  # its release, which writes the scripts in a layer of wheels
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self._hash, self.size = hashlib.sha256(), 0
+
+    def passing(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
+        for block in blocks:
+            self._hash.update(block)
+            self.size += len(block)
+            yield block
+
+    @property
+    def digest(self) -> str:
+        return f"sha256:{self._hash.hexdigest()}"
+
+
+def layers_folder() -> Path:
+    return cache_dir() / "layers"
 
 
 @dataclass(frozen=True)
 class Layer:
+    """Read straight from downloaded wheels or, if it has none, from a file that the cache keeps."""
+
     key: str
-    estimate: int
-    content: Callable[[], Content]
+    estimate: int = 0
+    wheels: tuple[tuple[str, str], ...] = ()  # sha256 and file name
+    sources: tuple[str, ...] = ()  # the sha256 of each download that it is made from
 
     @property
-    def blob(self) -> Blob | None:
+    def path(self) -> Path:
+        return layers_folder() / f"{self.key}.tar.gz"
+
+    @property
+    def record(self) -> Path:
+        return layers_folder() / f"{self.key}.json"
+
+    @property
+    def digests(self) -> Digests | None:
         """Known once the layer has been written out, in this run or an earlier one."""
-        try:
-            return Blob(**read_cached_json(_record(self.key)))
-        except TypeError:
-            return None
+        noted = read_record(self.record)
+        return Digests(**noted) if noted and noted["installer"] in (None, installer.__version__) else None
 
-    def written(self) -> Content:
-        """The content, noting its digest as it goes by."""
-        size, blocks = self.content()
-        return size, _noting(self.key, blocks)
+    def is_kept(self) -> bool:
+        known = self.digests
+        return bool(known and self.path.exists() and known.gzip_digest == f"sha256:{sha256_file(self.path)}")
 
+    def is_at_hand(self, store: Store) -> bool:
+        """Whether the cache holds, undamaged, all that it is read from."""
+        return all(store.has(sha256) for sha256, _ in self.wheels) if self.wheels else self.is_kept()
 
-def _record(key: str) -> Path:
-    return cache_dir() / "layers" / f"{key}.json"
+    def plain(self) -> Content:
+        if self.wheels:
+            entries = self._entries()
+            return archive_size(entries), self._noting(entries)
+        known = self.digests
+        if known is None:
+            raise FileNotFoundError(2, "it has gone from the cache", str(self.record))
+        return known.size, self._inflated()
 
+    def gzipped(self) -> Iterable[bytes]:
+        return chained(self._entries()) if self.wheels else chunks(self.path)
 
-def _noting(key: str, blocks: Iterable[bytes]) -> Iterator[bytes]:
-    digest, size = hashlib.sha256(), 0
-    for block in blocks:
-        digest.update(block)
-        size += len(block)
-        yield block
-    write_text(_record(key), json.dumps({"digest": f"sha256:{digest.hexdigest()}", "size": size}))
+    def _entries(self) -> list[Entry]:
+        return with_folders(it for sha256, name in self.wheels for it in wheel_entries(Store.path(sha256), name))
 
+    def _inflated(self) -> Iterator[bytes]:
+        with igzip.open(self.path, "rb") as stream:  # type: ignore[no-untyped-call]
+            yield from iter(lambda: stream.read(CHUNK), b"")
 
-def _kept_path(key: str) -> Path:
-    return cache_dir() / "layers" / f"{key}.tar"
-
-
-def keep(key: str, entries: Iterable[Entry]) -> None:
-    """Store a layer that can't be read straight from a download."""
-    with replacing(_kept_path(key)) as out:
-        out.writelines(_noting(key, archive(with_folders(entries))))
-
-
-def is_kept(key: str) -> bool:
-    record = read_cached_json(_record(key))
-    path = _kept_path(key)
-    return path.exists() and isinstance(record, dict) and record.get("digest") == f"sha256:{sha256_file(path)}"
-
-
-def kept_layer(key: str) -> Layer:
-    path = _kept_path(key)
-    return Layer(key, path.stat().st_size, lambda: (path.stat().st_size, chunks(path)))
+    def _noting(self, entries: list[Entry]) -> Iterator[bytes]:
+        """Both digests come from the same entries, so what a registry gets is what the engine tested."""
+        plain, packed = _Tally(), _Tally()
+        yield from plain.passing(archive(entries))
+        if not (known := self.digests) or known.digest != plain.digest:
+            for _ in packed.passing(chained(entries)):
+                pass
+            noted = Digests(plain.digest, plain.size, packed.digest, packed.size, installer.__version__)
+            write_record(self.record, asdict(noted))
 
 
-def layer_key(files: Sequence[LockedFile]) -> str:
-    return fingerprint(LAYOUT, sorted(file.sha256 for file in files))
+def keep(key: str, entries: Iterable[Entry]) -> Layer:
+    return keep_blocks(archive(with_folders(entries)), lambda digest: key)
 
 
-def package_layers(lock: Lock, cell_id: str, store: Store) -> list[Layer]:
-    """In the lock's order. No file is opened until a layer's content is asked for."""
-    cell = lock.cells[cell_id]
-    layers = []
-    for names in cell.layers:
-        is_python = names == [PYTHON_LAYER]
-        files = [lock.files[name] for name in (cell.python if is_python else names)]
-        estimate = sum(file.unpacked or 4 * file.size for file in files)
-        layers.append(
-            Layer(layer_key(files), estimate, functools.partial(_python if is_python else _wheels, files, store))
-        )
-    return layers
+def empty_layer() -> Layer:
+    """Just enough for an engine to create a container."""
+    layer = Layer("empty")
+    return layer if layer.is_kept() else keep(layer.key, [Entry("etc", mode=0o755), Entry("proc", mode=0o755)])
 
 
-def _wheels(files: Sequence[LockedFile], store: Store) -> Content:
-    entries = with_folders(entry for file in files for entry in wheel_entries(store.path(file.sha256), file.filename))
-    return archive_size(entries), archive(entries)
+def keep_blocks(blocks: Iterable[bytes], key_of: Callable[[str], str] = lambda digest: digest[7:]) -> Layer:
+    """Store a tar stream that can't be read straight from a download. By default its key is its digest."""
+    plain, packed, draft = _Tally(), _Tally(), running.scratch() / f"{os.urandom(6).hex()}.tar.gz"
+    try:
+        with draft.open("wb") as out:
+            out.writelines(packed.passing(_compressed(plain.passing(blocks))))
+        layer = Layer(key_of(plain.digest), plain.size)
+        layers_folder().mkdir(exist_ok=True)
+        draft.replace(layer.path)
+    finally:
+        draft.unlink(missing_ok=True)
+    write_record(layer.record, asdict(Digests(plain.digest, plain.size, packed.digest, packed.size)))
+    return layer
 
 
-def _python(files: Sequence[LockedFile], store: Store) -> Content:
-    from envbuild.net import conda
-
-    key = layer_key(files)
-    if not is_kept(key):
-        with tempfile.TemporaryDirectory(dir=cache_dir(), prefix="python-") as scratch:
-            folder = Path(scratch, "env")
-            conda.install({file: store.path(file.sha256) for file in files}, folder, PREFIX)
-            keep(key, _versionless(folder_entries(folder, PREFIX[1:])))
-    return kept_layer(key).content()
-
-
-def _versionless(entries: Iterable[Entry]) -> Iterator[Entry]:
-    """Move site-packages and the headers behind symlinks. conda-meta would name this host's paths, so it goes."""
-    moves = {rf"{PREFIX}/lib/python3\.\d+/site-packages": SITE_PACKAGES, rf"{PREFIX}/include/python3\.\d+m?": INCLUDE}
-    for entry in entries:
-        path = f"/{entry.path}"
-        if path.startswith((f"{PREFIX}/conda-meta/", f"{PREFIX}/CACHEDIR.TAG", f"{PREFIX}/.guard")):
-            continue
-        for pattern, target in moves.items():
-            if found := re.match(f"({pattern})/(.*)", path):
-                yield Entry(found[1][1:], link="../python/site-packages" if target == SITE_PACKAGES else "python")
-                entry = replace(entry, path=f"{target[1:]}/{found[2]}")
-        yield entry
+def _compressed(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """With zlib: isal is faster, but its output may differ between processors."""
+    deflater = zlib.compressobj(1, wbits=31)
+    yield from map(deflater.compress, blocks)
+    yield deflater.flush()

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from envbuild.engine import Engine
+from envbuild import running
+from envbuild.engine import OWNER_LABEL, Engine
 from envbuild.errors import MachineError
-from envbuild.files import cache_dir, canonical_json, fingerprint, read_cached_json, write_text
-from envbuild.images.layers import Layer
+from envbuild.files import cache_dir, canonical_json, fingerprint, read_record, write_record
+from envbuild.images.blueprint import Blueprint
+from envbuild.images.layers import Digests, Layer
 from envbuild.images.tar import Entry, archive
+from envbuild.net.registry import CONFIG, LAYER, MANIFEST, describe
 from envbuild.progress import Advance
 
-_OCI = "application/vnd.oci.image"
-_EPOCH = "1980-01-02T00:00:00Z"
-# The rest of what `docker inspect` shows under Config differs between engines and is not part of an image.
-_CONFIG_KEYS = ("Cmd", "Entrypoint", "Env", "ExposedPorts", "Labels", "StopSignal", "User", "Volumes", "WorkingDir")
+STAGES = "envbuild-stage"
 
 
 @dataclass(frozen=True)
@@ -26,114 +27,114 @@ class Built:
     id: str
     config_digest: str
     layers: list[str]
-    descriptors: list[dict[str, Any]]  # how the containerd store knows those layers
+    tags: Sequence[str] = ()  # when it was found
 
 
-SCRATCH = Built("", "", [], [])
+def stage_name() -> str:
+    return f"{STAGES}:{running.mark()}"
 
 
 class Loader:
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(
+        self, engine: Engine, prepare: Callable[[Layer], None] = lambda layer: None, alone: bool = False
+    ) -> None:
+        """`prepare` gets a layer's files into the cache, just before it is sent. `alone` relies on no other image."""
+        self.engine, self.prepare = engine, prepare
         self.folder = cache_dir() / "images" / fingerprint(engine.info.get("ID"), engine.uses_containerd)[:16]
+        self._present: dict[str, Built] | None = {} if alone else None
 
-    def find(self, key: str) -> Built | None:
-        """The image that was made for this key, if the engine still has it. Tags and labels are not trusted."""
-        try:
-            built = Built(**read_cached_json(self.folder / f"{key}.json"))
-        except TypeError:
+    def record(self, config_digest: str) -> Path:
+        return self.folder / f"{config_digest[7:]}.json"
+
+    def find(self, blueprint: Blueprint | None) -> Built | None:
+        """The image that was loaded from it, if the engine still has that. Tags and labels are not trusted."""
+        if not blueprint or not (noted := read_record(self.record(blueprint.config_digest))):
             return None
-        image = self.engine.image(built.id)
-        return built if image and list(image.layers) == built.layers else None
+        image = self.engine.image(noted["id"])
+        return replace(Built(**noted), tags=image.tags) if image and image.layers == blueprint.diff_ids else None
 
-    def _remember(self, key: str, built: Built) -> Built:
-        write_text(self.folder / f"{key}.json", json.dumps(asdict(built)))
-        return built
+    def look_again(self) -> None:
+        ids, records = self.engine.image_ids(), map(read_record, self.folder.glob("*.json"))
+        self._present = {it["id"]: Built(**it) for it in records if it and it["id"] in ids}
 
-    def adopt(self, key: str, tag: str) -> Built:
-        """Take in an image that Docker built, as a base to stack layers on."""
-        image = self.engine.existing(tag)
-        descriptors = self._descriptors(tag) if self.engine.uses_containerd else []
-        return self._remember(key, Built(image.id, image.id, list(image.layers), descriptors))
+    @property
+    def present(self) -> dict[str, Built]:
+        """The images that were loaded from this cache and that the engine has, by id."""
+        if self._present is None:
+            self.look_again()
+        assert self._present is not None
+        return self._present
 
-    def _descriptors(self, tag: str) -> list[dict[str, Any]]:
-        files = self.engine.metadata(tag)
-        document = json.loads(files["index.json"])
-        while "manifests" in document:
-            document = json.loads(files["blobs/" + document["manifests"][0]["digest"].replace(":", "/")])
-        return [{key: layer[key] for key in ("mediaType", "digest", "size")} for layer in document["layers"]]
+    def height(self, layers: Sequence[Layer]) -> int:
+        """How many of them, from the bottom, the engine has stacked in just this way."""
+        wanted = [known and known.digest for known in (layer.digests for layer in layers)]
+        stacks = [built.layers for built in list(self.present.values())]
+        same = (itertools.takewhile(bool, map(operator.eq, wanted, stack)) for stack in stacks)
+        return max(map(sum, same), default=0)
 
-    def missing(self, base: Built, layers: Sequence[Layer]) -> Sequence[Layer]:
-        """The layers above the longest prefix that the engine has."""
-        wanted = [*base.layers, *(layer.blob and layer.blob.digest for layer in layers)]
-        present = self.engine.image_ids()
-        longest = len(base.layers)
-        for path in self.folder.glob("*.json"):
-            record = read_cached_json(path)
-            if isinstance(record, dict) and record.get("id") in present:
-                pairs = list(zip(wanted, record["layers"], strict=False))
-                longest = max(longest, next((at for at, (a, b) in enumerate(pairs) if a != b), len(pairs)))
-        return layers[longest - len(base.layers) :]
+    def missing(self, layers: Sequence[Layer]) -> list[Layer]:
+        """The containerd store has a layer wherever it lies. The other has it only on top of the same ones."""
+        if not self.engine.uses_containerd:
+            return list(layers[self.height(layers) :])
+        held = {digest for built in list(self.present.values()) for digest in built.layers}
+        return [layer for layer in layers if not (known := layer.digests) or known.digest not in held]
 
     def load(
-        self,
-        key: str,
-        tag: str,
-        base: Built,
-        layers: Sequence[Layer],
-        config: Mapping[str, Any],
-        advance: Advance = lambda count: None,
+        self, tag: str, layers: Sequence[Layer], config: Mapping[str, Any], advance: Advance = lambda count: None
     ) -> Built:
-        made: list[Built] = []
-        entries = self._entries(tag, base, layers, config, made)
-        self.engine.load(_counted(archive(entries), advance))
+        made: list[Blueprint] = []
+        self.engine.load(_counted(archive(self._entries(tag, layers, config, made)), advance))
         image = self.engine.image(tag)
-        if not made or image is None or list(image.layers) != made[0].layers:
+        if not made or image is None or image.layers != made[0].diff_ids:
             raise MachineError(f"the engine did not keep {tag} as it was sent", hint="run again")
-        return self._remember(key, Built(image.id, made[0].config_digest, made[0].layers, made[0].descriptors))
+        built = self.present[image.id] = Built(image.id, made[0].config_digest, list(image.layers))
+        if not tag.startswith(STAGES):
+            write_record(self.record(built.config_digest), asdict(built))
+        return built
+
+    def stage(self, layers: Sequence[Layer], config: Mapping[str, Any], advance: Advance = lambda count: None) -> Built:
+        """An image that is only scaffolding, labelled as this run's."""
+        labels = {**(config.get("Labels") or {}), OWNER_LABEL: running.mark()}
+        return self.load(stage_name(), layers, {**config, "Labels": labels}, advance)
+
+    def remove(self, built: Built) -> None:
+        """An image that has one name."""
+        self.present.pop(built.id, None)
+        self.engine.discard(built.id)
 
     def _entries(
-        self, tag: str, base: Built, layers: Sequence[Layer], config: Mapping[str, Any], made: list[Built]
+        self, tag: str, layers: Sequence[Layer], config: Mapping[str, Any], made: list[Blueprint]
     ) -> Iterator[Entry]:
-        """One archive in both Docker's layout and OCI's. The manifests come last, when every digest is known."""
-        for layer in self.missing(base, layers):
-            size, blocks = layer.written()
+        """One archive in both Docker's layout and OCI's. The manifests come last, when every digest is known.
+
+        Layers go uncompressed: both stores inflate more slowly than this process does, and again for each stack.
+        """
+        for layer in dict.fromkeys(self.missing(layers)):
+            self.prepare(layer)
+            size, blocks = layer.plain()
             yield Entry(f"{layer.key}.tar", size, lambda blocks=blocks: blocks)  # type: ignore[misc]
-        blobs = [blob for layer in layers if (blob := layer.blob)]
-        diff_ids = [*base.layers, *(blob.digest for blob in blobs)]
-        document = canonical_json(
-            {
-                "architecture": "amd64",
-                "os": "linux",
-                "created": _EPOCH,
-                "config": {key: config[key] for key in _CONFIG_KEYS if config.get(key)},
-                "rootfs": {"type": "layers", "diff_ids": diff_ids},
-                "history": [{"created": _EPOCH, "created_by": "envbuild"} for _ in diff_ids],
-            }
-        )
-        descriptors = [*base.descriptors, *({"mediaType": f"{_OCI}.layer.v1.tar", **asdict(blob)} for blob in blobs)]
-        described = _describe("config", document)
-        yield Entry.of_bytes("config.json", document)
-        names = [*(f"base-{place}.tar" for place in range(len(base.layers))), *(f"{it.key}.tar" for it in layers)]
+        blueprint = Blueprint.of(layers, config)
+        yield Entry.of_bytes("config.json", blueprint.document)
+        names = [f"{layer.key}.tar" for layer in layers]
         yield Entry.of_bytes(
             "manifest.json", canonical_json([{"Config": "config.json", "RepoTags": [tag], "Layers": names}])
         )
         if self.engine.uses_containerd:
-            manifest = {"schemaVersion": 2, "mediaType": f"{_OCI}.manifest.v1+json", "config": described}
-            content = canonical_json({**manifest, "layers": descriptors})
+            blobs = [{"mediaType": LAYER, "digest": it.digest, "size": it.size} for it in _digests(layers)]
+            manifest = {"schemaVersion": 2, "mediaType": MANIFEST, "config": describe(CONFIG, blueprint.document)}
+            content = canonical_json({**manifest, "layers": blobs})
             named = {
-                **_describe("manifest", content),
+                **describe(MANIFEST, content),
                 "annotations": {"io.containerd.image.name": f"docker.io/library/{tag}"},
             }
             yield Entry.of_bytes("oci-manifest.json", content)
             yield Entry.of_bytes("index.json", canonical_json({"schemaVersion": 2, "manifests": [named]}))
             yield Entry.of_bytes("oci-layout", b'{"imageLayoutVersion":"1.0.0"}')
-        made.append(Built("", described["digest"], diff_ids, descriptors))
+        made.append(blueprint)
 
 
-def _describe(kind: str, content: bytes) -> dict[str, Any]:
-    digest = f"sha256:{hashlib.sha256(content).hexdigest()}"
-    return {"mediaType": f"{_OCI}.{kind}.v1+json", "digest": digest, "size": len(content)}
+def _digests(layers: Sequence[Layer]) -> list[Digests]:
+    return [known for layer in layers if (known := layer.digests)]
 
 
 def _counted(blocks: Iterable[bytes], advance: Advance) -> Iterator[bytes]:

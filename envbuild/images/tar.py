@@ -13,18 +13,27 @@ from envbuild.files import CHUNK, chunks
 from envbuild.images import PREFIX
 
 BLOCK = 512
-_END = bytes(2 * BLOCK)
+END = bytes(2 * BLOCK)
 # 1980-01-02. Zip files, and so wheels built in the image, can't hold an earlier time in every zone.
-_MTIME = 315619200
+MTIME = 315619200
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
+class Deflated:
+    """A file's content as a zip archive holds it."""
+
+    crc32: int
+    read: Callable[[], Iterable[bytes]]
+
+
+@dataclass(frozen=True, slots=True)
 class Entry:
     path: str  # without a leading slash
     size: int = 0
     read: Callable[[], Iterable[bytes]] | None = None
     mode: int = 0o644
     link: str | None = None
+    deflated: Deflated | None = None
 
     @classmethod
     def of_bytes(cls, path: str, data: bytes, mode: int = 0o644) -> Entry:
@@ -37,7 +46,7 @@ class Entry:
 
     def header(self) -> bytes:
         info = tarfile.TarInfo(self.path)
-        info.size, info.mode, info.mtime = self.size, self.mode, _MTIME
+        info.size, info.mode, info.mtime = self.size, self.mode, MTIME
         if self.link is not None:
             info.type, info.linkname, info.mode = tarfile.SYMTYPE, self.link, 0o777
         elif self.read is None:
@@ -71,7 +80,7 @@ def folder_entries(folder: Path, at: str, follow_links: bool = False) -> Iterato
 
 
 def archive_size(entries: Iterable[Entry]) -> int:
-    return sum(len(entry.header()) + entry.size + -entry.size % BLOCK for entry in entries) + len(_END)
+    return sum(len(entry.header()) + entry.size + -entry.size % BLOCK for entry in entries) + len(END)
 
 
 def archive(entries: Iterable[Entry]) -> Iterator[bytes]:
@@ -93,4 +102,4 @@ def archive(entries: Iterable[Entry]) -> Iterator[bytes]:
         if written != entry.size:
             raise OSError(f"{entry.path} has {written} bytes, not {entry.size}")
         pending += bytes(-entry.size % BLOCK)
-    yield bytes(pending) + _END
+    yield bytes(pending) + END

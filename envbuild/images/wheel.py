@@ -24,11 +24,15 @@ from installer.utils import Scheme, construct_record_file, fix_shebang
 from isal import isal_zlib
 
 from envbuild.errors import BuildError
-from envbuild.files import CHUNK
+from envbuild.files import CHUNK, MOST_IN_MEMORY, human_size
 from envbuild.images import INCLUDE, PREFIX, PYTHON, SITE_PACKAGES
-from envbuild.images.tar import Entry
+from envbuild.images.tar import Deflated, Entry
+from envbuild.net.wheelinfo import UNREADABLE, check_sizes
 
-_INVALID = (zipfile.BadZipFile, InstallerError, InvalidRecordEntry, InvalidScript, KeyError, ValueError, AssertionError)
+_INVALID = (
+    *UNREADABLE,
+    *(InstallerError, InvalidRecordEntry, InvalidScript, KeyError, ValueError, AssertionError, NotImplementedError),
+)
 
 
 def wheel_entries(path: Path, filename: str) -> list[Entry]:
@@ -36,6 +40,7 @@ def wheel_entries(path: Path, filename: str) -> list[Entry]:
         with zipfile.ZipFile(path) as archive, warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # about a wheel's own bytecode, which is left out
             archive.filename = filename
+            check_sizes(archive)
             source = WheelFile(archive)
             destination = _Listing(path, archive, source)
             installer.install(source, destination, {"INSTALLER": b"envbuild\n"})
@@ -67,8 +72,7 @@ class _Listing(WheelDestination):
 
     def _add_bytes(self, scheme: str, path: str, data: bytes, mode: int) -> RecordEntry:
         self.entries.append(Entry.of_bytes(self._place(scheme, path), data, mode))
-        digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
-        return RecordEntry(path, Hash("sha256", digest), len(data))
+        return RecordEntry(path, _hash_of([data]), len(data))
 
     def write_script(self, name: str, module: str, attr: str, section: Literal["console", "gui"]) -> RecordEntry:
         return self._add_bytes("scripts", *Script(name, module, attr, section).generate(PYTHON, "posix"), 0o755)
@@ -77,15 +81,23 @@ class _Listing(WheelDestination):
         self, scheme: Scheme, path: str | os.PathLike[str], stream: BinaryIO, is_executable: bool
     ) -> RecordEntry:
         path, mode = os.fspath(path), 0o755 if is_executable else 0o644
-        if scheme == "scripts":
-            with fix_shebang(stream, PYTHON) as fixed:
-                return self._add_bytes(scheme, path, fixed.read(), 0o755)
-        if not isinstance(stream, zipfile.ZipExtFile) or not self.hashes.get(stream.name):
+        if not isinstance(stream, zipfile.ZipExtFile):
             return self._add_bytes(scheme, path, stream.read(), mode)
         member = self.archive.getinfo(stream.name)
+        if scheme == "scripts":
+            mode = 0o755
+            if stream.peek(8).startswith(b"#!python"):
+                if member.file_size > MOST_IN_MEMORY:
+                    raise ValueError(f"{member.filename} is over the limit of {human_size(MOST_IN_MEMORY)}")
+                with fix_shebang(stream, PYTHON) as fixed:
+                    return self._add_bytes(scheme, path, fixed.read(), mode)
         read = functools.partial(_member_blocks, self.path, cast(str, self.archive.filename), member)
-        self.entries.append(Entry(self._place(scheme, path), member.file_size, read, mode))
-        return RecordEntry(path, Hash.parse(self.hashes[stream.name]), member.file_size)
+        deflated = None
+        if member.compress_type == zipfile.ZIP_DEFLATED and member.file_size:
+            deflated = Deflated(member.CRC, functools.partial(_raw, self.path, member))
+        self.entries.append(Entry(self._place(scheme, path), member.file_size, read, mode, None, deflated))
+        listed = self.hashes.get(stream.name) if scheme != "scripts" else None
+        return RecordEntry(path, Hash.parse(listed) if listed else _hash_of(read()), member.file_size)
 
     def finalize_installation(
         self, scheme: Scheme, record_file_path: str, records: Iterable[tuple[Scheme, RecordEntry]]
@@ -96,6 +108,13 @@ class _Listing(WheelDestination):
 
         with construct_record_file(list(records), prefix) as record:
             self._add_bytes(scheme, record_file_path, record.read(), 0o644)
+
+
+def _hash_of(blocks: Iterable[bytes]) -> Hash:
+    digest = hashlib.sha256()
+    for block in blocks:
+        digest.update(block)
+    return Hash("sha256", base64.urlsafe_b64encode(digest.digest()).rstrip(b"=").decode())
 
 
 def _member_blocks(path: Path, filename: str, member: zipfile.ZipInfo) -> Iterator[bytes]:
@@ -126,6 +145,8 @@ def _inflated(path: Path, member: zipfile.ZipInfo) -> Iterator[bytes]:
             yield data
             block = inflater.unconsumed_tail
     yield inflater.flush()
+    if member.file_size and (not inflater.eof or inflater.unused_data):  # a registry gets these bytes as they are
+        raise zipfile.BadZipFile
 
 
 def _raw(path: Path, member: zipfile.ZipInfo) -> Iterator[bytes]:

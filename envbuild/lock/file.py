@@ -62,6 +62,7 @@ class Lock(BaseModel):
     format: Literal[1] = 1
     choices: dict[str, dict[str, Word | None]] = {}
     bases: dict[str, LockedBase] = {}
+    refreshed: dict[str, Word] = {}  # when each base was last told to take what apt has now
     cells: dict[str, LockedCell] = {}
     files: dict[str, LockedFile] = {}
 
@@ -122,8 +123,10 @@ def write_lock(path: Path, lock: Lock) -> None:
         return block(rows, 2)
 
     sections = [f'"format": {FORMAT}']
-    for section in ("choices", "bases", "cells", "files"):
+    for section in ("choices", "bases", "refreshed", "cells", "files"):
         rows = [row for row in sorted(document.get(section, {}).items()) if section != "files" or row[0] in used]
+        if section == "refreshed" and not rows:
+            continue
         show = cell if section == "cells" else json.dumps
         sections.append(f'"{section}": ' + block([f"{json.dumps(key)}: {show(value)}" for key, value in rows], 1))
     write_text(path, block(sections, 0) + "\n")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import functools
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ from envbuild.config.project import Project
 from envbuild.errors import MachineError
 from envbuild.lock.file import PYTHON_LAYER, Lock, LockedBase, LockedCell, LockedFile, LockedReason, python_of
 from envbuild.lock.order import Unit, order_layers, unit_of, units_of
-from envbuild.lock.state import cell_inputs, is_current, needs_digest
+from envbuild.lock.state import cell_inputs, is_current, needs_digest, uses_apt
 from envbuild.lock.wheels import RejectedError, Resolved, WheelResolver
 from envbuild.net import conda
 from envbuild.net.store import Store
@@ -83,6 +84,10 @@ class Locker:
             users = [cell.id for cell in cells if cell.chosen.image.base == base and cell.id in selected]
             if base in self.old.bases:
                 lock.bases[base] = self.old.bases[base]
+            if base in self.old.refreshed:
+                lock.refreshed[base] = self.old.refreshed[base]
+            if "base" in self.update and any(uses_apt(cell.chosen.image) for cell in cells if cell.id in users):
+                lock.refreshed[base] = datetime.datetime.now(datetime.timezone.utc).strftime("%Y%m%dT%H%M%SZ")
             if users and needs_digest(base) and (base not in lock.bases or "base" in self.update):
                 try:
                     lock.bases[base] = self.pin_base(base)

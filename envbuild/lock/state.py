@@ -8,12 +8,17 @@ from envbuild.config.project import Project
 from envbuild.config.values import BOOTSTRAP
 from envbuild.files import fingerprint
 from envbuild.lock.file import Lock
-from envbuild.solver.model import Cell, Reason, glibc_of
+from envbuild.solver.model import Cell, Image, Reason, glibc_of
 from envbuild.versions import ver
 
 
 def needs_digest(base: str) -> bool:
     return not base.startswith(BOOTSTRAP)
+
+
+def uses_apt(image: Image) -> bool:
+    """Whether building the base takes packages that the lock doesn't name."""
+    return bool(image.base.startswith(BOOTSTRAP) or image.compilers or image.apt)
 
 
 def cell_inputs(cell: Cell, project: Project) -> str:
@@ -74,4 +79,6 @@ def changes(old: Lock, new: Lock) -> list[str]:
     for base in sorted(old.bases.keys() & new.bases.keys()):
         if old.bases[base] != new.bases[base]:
             lines.append(f"{base}: {old.bases[base].digest[:19]} -> {new.bases[base].digest[:19]}")
+    fresh = [base for base, time in sorted(new.refreshed.items()) if old.refreshed.get(base) != time]
+    lines += [f"{base}: its system packages will be installed afresh" for base in fresh]
     return list(dict.fromkeys(lines))

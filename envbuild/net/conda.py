@@ -15,7 +15,7 @@ import rattler
 from rattler import exceptions, package_streaming
 
 from envbuild.errors import BuildError, MachineError
-from envbuild.files import cache_dir, config_home
+from envbuild.files import MOST_UNPACKED, cache_dir, config_home, human_size
 from envbuild.lock.file import CONDA, LockedFile
 from envbuild.versions import Ver, dotted
 
@@ -97,6 +97,14 @@ def _locked(record: rattler.RepoDataRecord) -> LockedFile:
     )
 
 
+async def _check_size(path: Path) -> None:
+    archive, total = await package_streaming.PackageArchive.from_path(path), 0
+    for section in ("info", "pkg"):
+        async for entry in archive.stream(section):
+            if (total := total + entry.size) > MOST_UNPACKED:
+                raise BuildError(f"{path.name} unpacks to more than the limit of {human_size(MOST_UNPACKED)}")
+
+
 def install(files: Mapping[LockedFile, Path], folder: Path, prefix: str) -> None:
     """Install downloaded packages into `folder`, patched to run from `prefix`."""
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
@@ -105,6 +113,7 @@ def install(files: Mapping[LockedFile, Path], folder: Path, prefix: str) -> None
             for file, path in files.items():
                 archive, unpacked = Path(scratch, file.filename), Path(scratch, f"{file.name}.d")
                 archive.symlink_to(path)
+                asyncio.run(_check_size(archive))
                 package_streaming.extract(archive, unpacked)
                 package = rattler.PackageRecord.from_index_json(
                     unpacked / "info" / "index.json", file.size, file.sha256

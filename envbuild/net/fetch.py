@@ -22,7 +22,7 @@ _HINT = "check your uv index settings, or move the lock with `envbuild lock --up
 
 
 class Fetcher:
-    """Files come in the order in which they were asked for, so the first cell can be built while the rest arrive."""
+    """Files come in the order in which they were asked for, so the first layers can be loaded while the rest arrive."""
 
     def __init__(self, store: Store, uv: Uv, progress: Progress) -> None:
         self.store, self.uv, self.progress = store, uv, progress
@@ -31,14 +31,20 @@ class Fetcher:
         self._locating = threading.Lock()
 
     def request(self, files: Sequence[LockedFile], stack: Stack, python: Ver, glibc: Ver) -> None:
-        for file in sorted(files, key=lambda file: -file.size):
+        question = Question((), python, glibc, stack.build.index, dependencies=False)
+        for file in files:
             if file.sha256 not in self._futures:
-                question = Question((), python, glibc, stack.build.index, dependencies=False)
                 self._futures[file.sha256] = self._pool.submit(self._fetch, file, files, question)
 
     def wait(self, files: Sequence[LockedFile]) -> None:
         for file in files:
             self._futures[file.sha256].result()
+
+    def drop(self, file: LockedFile) -> None:
+        """Take a file out of the cache, once any download of it has ended."""
+        if (future := self._futures.pop(file.sha256, None)) and not future.cancel():
+            future.exception()
+        self.store.drop(file.sha256)
 
     def close(self) -> None:
         self.store.http.stopped.set()
@@ -47,6 +53,8 @@ class Fetcher:
     def _fetch(self, file: LockedFile, neighbours: Sequence[LockedFile], question: Question) -> None:
         if self.store.has(file.sha256):
             return
+        if self.store.offline:
+            raise MachineError(f"the cache has no sound copy of {file.filename}", hint="run once without --offline")
         url = self._locate(file, neighbours, question) if file.is_wheel else conda.file_url(file)
         title = f"download {file.name} {file.version} ({human_size(file.size)})"
         with self.progress.step(title, file.size, quiet=file.size < 20_000_000) as advance:

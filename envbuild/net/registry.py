@@ -20,6 +20,8 @@ from envbuild.net.http import Http, raise_if_transient
 HUB = "docker.io"
 INDEX = "application/vnd.oci.image.index.v1+json"
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
+CONFIG = "application/vnd.oci.image.config.v1+json"
+LAYER = "application/vnd.oci.image.layer.v1.tar"
 _DOCKER = "application/vnd.docker.distribution.manifest"
 _ACCEPT = {"Accept": f"{INDEX}, {MANIFEST}, {_DOCKER}.list.v2+json, {_DOCKER}.v2+json"}
 Descriptor = dict[str, Any]
@@ -116,14 +118,14 @@ class Registry:
         return self._as_named(digest, self.call("GET", f"blobs/{digest}").content)
 
     def put_bytes(self, media_type: str, content: bytes) -> Descriptor:
-        self._put_blob(descriptor := describe(media_type, content), lambda: content)
+        self.put_blob(descriptor := describe(media_type, content), lambda: content)
         return descriptor
 
     def copy(self, source: Registry, manifest: Manifest, tag: str, advance: Callable[[int], None]) -> None:
         """Take an image from another repository, byte for byte."""
         mount = {"from": source.reference.path} if source.reference.host == self.reference.host else None
         for blob in (manifest.document["config"], *manifest.document["layers"]):
-            self._put_blob(blob, functools.partial(source._blocks, blob["digest"]), mount)
+            self.put_blob(blob, functools.partial(source._blocks, blob["digest"]), mount)
             advance(blob["size"])
         self.put_manifest(tag, manifest)
 
@@ -148,10 +150,13 @@ class Registry:
         with self.http.stream(f"{self.reference.api}/blobs/{digest}", self._authorization) as response:
             yield from response.iter_bytes()
 
-    def _put_blob(
+    def has_blob(self, digest: str) -> bool:
+        return not self.call("HEAD", f"blobs/{digest}", also=[404]).is_error
+
+    def put_blob(
         self, blob: Descriptor, content: Callable[[], bytes | Iterable[bytes]], mount: Mapping[str, str] | None = None
     ) -> None:
-        if not self.call("HEAD", f"blobs/{blob['digest']}", also=[404]).is_error:
+        if self.has_blob(blob["digest"]):
             return
         query = f"?{httpx.QueryParams({'mount': blob['digest'], **mount})}" if mount else ""
         started = self.call("POST", f"blobs/uploads/{query}")

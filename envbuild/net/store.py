@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -13,7 +12,7 @@ from urllib.request import url2pathname
 from filelock import FileLock
 
 from envbuild.errors import MachineError
-from envbuild.files import CHUNK, cache_dir, chunks, fingerprint, read_cached_json, sha256_file, write_text
+from envbuild.files import CHUNK, cache_dir, chunks, fingerprint, read_record, sha256_file, write_record
 from envbuild.lock.file import LockedFile
 from envbuild.net.http import ATTEMPTS, Http, TransientError
 from envbuild.net.uv import Wheel
@@ -22,14 +21,15 @@ from envbuild.progress import Advance
 
 
 class Store:
-    def __init__(self, http: Http) -> None:
-        self.http = http
+    def __init__(self, http: Http, offline: bool = False) -> None:
+        self.http, self.offline = http, offline
         self.root = cache_dir()
         self.urls: dict[str, str] = {}  # where files were seen while locking, by sha256
         self._verified: set[str] = set()
 
-    def path(self, sha256: str) -> Path:
-        return self.root / "files" / sha256
+    @staticmethod
+    def path(sha256: str) -> Path:
+        return cache_dir() / "files" / sha256
 
     def has(self, sha256: str) -> bool:
         """Reads the file once in a run, so that a damaged entry is fetched again and never built in."""
@@ -40,6 +40,10 @@ class Store:
             else:
                 path.unlink(missing_ok=True)
         return sha256 in self._verified
+
+    def drop(self, sha256: str) -> None:
+        self._verified.discard(sha256)
+        self.path(sha256).unlink(missing_ok=True)
 
     def fetch(
         self, url: str, sha256: str | None, advance: Advance = lambda count: None, attempts: int = ATTEMPTS
@@ -63,10 +67,10 @@ class Store:
         self.urls[sha256] = wheel.url
         record = self.root / "wheel-info" / f"{sha256}.json"
         try:
-            info = WheelInfo(**read_cached_json(record))
+            info = WheelInfo(**read_record(record))
         except TypeError:
             info = self._read(wheel, sha256)
-            write_text(record, json.dumps(asdict(info)))
+            write_record(record, asdict(info))
         unpacked = sum(size for _, size in info.files.values())
         names = {"filename": wheel.filename, "name": wheel.name, "version": wheel.version, "index": wheel.index}
         return LockedFile(**names, size=info.size, sha256=sha256, unpacked=unpacked), info

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from envbuild.files import MOST_IN_MEMORY, MOST_UNPACKED, human_size
 from envbuild.net.http import Http, TransientError
 
 if TYPE_CHECKING:
@@ -77,10 +78,21 @@ def read_local(path: Path) -> WheelInfo:
         return _read(archive, path.stat().st_size)
 
 
+def check_sizes(archive: zipfile.ZipFile) -> None:
+    """By the sizes that it declares. No reader goes past those."""
+    members = archive.infolist()
+    if (total := sum(member.file_size for member in members)) > MOST_UNPACKED:
+        raise zipfile.BadZipFile(f"it unpacks to {human_size(total)}, and the limit is {human_size(MOST_UNPACKED)}")
+    for member in members:
+        if member.filename.partition("/")[0].endswith(".dist-info") and member.file_size > MOST_IN_MEMORY:
+            raise zipfile.BadZipFile(f"{member.filename} is over the limit of {human_size(MOST_IN_MEMORY)}")
+
+
 def _read(archive: zipfile.ZipFile, size: int) -> WheelInfo:
     names = [name for name in archive.namelist() if name.endswith(".dist-info/METADATA") and name.count("/") == 1]
     if not names:
         raise zipfile.BadZipFile("it has no METADATA")
+    check_sizes(archive)
     headers = email.parser.Parser().parsestr(archive.read(names[0]).decode(errors="replace"), headersonly=True)
     files = {item.filename: [item.CRC, item.file_size] for item in archive.infolist() if not item.is_dir()}
     return WheelInfo(size, [" ".join(line.split()) for line in headers.get_all("Requires-Dist", [])], files)

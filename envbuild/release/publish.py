@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from envbuild.engine import Engine
-from envbuild.errors import MachineError
 from envbuild.files import canonical_json
 from envbuild.net.referrers import attach, referrers
 from envbuild.net.registry import Manifest, Reference, Registry
+from envbuild.net.store import Store
 from envbuild.progress import Progress
 from envbuild.records import LEVELS, Level, Row, reaches
 from envbuild.release.certificate import CERTIFICATE, IN_TOTO, SBOM, RefusedError, predicate, sbom, statement
 from envbuild.release.cosign import Cosign
 from envbuild.release.repository import Published, Repository
-from envbuild.release.staging import push
 from envbuild.release.tags import immutable_tag, moving_tags, objection
+from envbuild.release.upload import Uploader
 
 
 @dataclass
@@ -51,13 +49,17 @@ def check_evidence(row: Row, level: Level) -> None:
 
 
 class Publisher:
-    def __init__(self, repository: Repository, level: Level, cosign: Cosign | None, progress: Progress) -> None:
+    def __init__(
+        self,
+        repository: Repository,
+        level: Level,
+        cosign: Cosign | None,
+        progress: Progress,
+        store: Store | None = None,
+    ) -> None:
         self.repository, self.registry = repository, repository.registry
         self.level, self.cosign, self.progress = level, cosign, progress
-
-    @functools.cached_property
-    def engine(self) -> Engine:
-        return Engine()
+        self.uploader = Uploader(self.registry, store or Store(self.registry.http), progress)
 
     def publish(self, rows: Sequence[Row], barred: Mapping[str, str]) -> list[Entry]:
         """A refusal stops one cell. A fault of the machine stops it all, before any moving tag has moved.
@@ -71,7 +73,7 @@ class Publisher:
             try:
                 if entry.row.id in barred:
                     raise RefusedError("the gate did not pass it", barred[entry.row.id])
-                entry.published = self._publish(entry.row)
+                entry.published = self.put(entry.row)
             except RefusedError as refusal:
                 if entry.row.status == "failed" or entry.row.id in barred:
                     refusal.hint = self._still_published(entry.row)
@@ -91,7 +93,8 @@ class Publisher:
             f"this image is still published; withdraw it with `envbuild revoke {self.registry.name}:{tag} --reason ...`"
         )
 
-    def _publish(self, row: Row) -> Published:
+    def put(self, row: Row) -> Published:
+        """All but the moving tags."""
         check_evidence(row, self.level)
         tag, earlier = immutable_tag(row, self.level), {}
         for level in LEVELS:
@@ -121,12 +124,7 @@ class Publisher:
                 with self.progress.step(f"copy {row.id} from {source.name}", size) as advance:
                     self.registry.copy(source, manifest, tag, advance)
                 return manifest
-        image = self.engine.image(row.image) if row.image else None
-        if image is None or self.engine.config_digest(image) != row.config_digest:
-            why = f"neither this engine nor a staging repository has {row.config_digest}, and a rebuild is untested"
-            hint = "publish where it was built, or build with --stage"
-            raise MachineError(f"the image of {row.id} that passed is not here", why, hint)
-        return push(self.engine, self.registry, image.id, row.config_digest, tag, self.progress)
+        return self.uploader.push(row.id, row.config_digest, row.image, tag)
 
     def _move_tags(self, entry: Entry, published: Published) -> None:
         evidence = published.row.model_copy(update={"targets": entry.row.targets})

@@ -5,30 +5,26 @@ from __future__ import annotations
 from envbuild.engine import Engine
 from envbuild.errors import MachineError
 from envbuild.images.loader import Built
-from envbuild.net.registry import Manifest, Registry
-from envbuild.progress import Progress
 from envbuild.release.tags import staged_tag
-
-
-def push(engine: Engine, registry: Registry, image: str, config_digest: str, tag: str, progress: Progress) -> Manifest:
-    """Push through the engine, and see that the registry has that very image."""
-    with progress.step(f"push {registry.name}:{tag}"):
-        engine.push(image, registry.name, tag)
-    manifest = registry.manifest(tag)
-    if manifest is None or manifest.config_digest != config_digest:
-        raise MachineError(f"{registry.name}:{tag} is not the image that was pushed", hint="run again")
-    return manifest
+from envbuild.release.upload import Uploader
 
 
 class Staging:
-    def __init__(self, engine: Engine, registry: Registry, progress: Progress) -> None:
-        self.engine, self.registry, self.progress = engine, registry, progress
+    def __init__(self, engine: Engine, uploader: Uploader) -> None:
+        self.engine, self.uploader = engine, uploader
+        self.registry, self.progress = uploader.registry, uploader.progress
 
-    def put(self, cell_id: str, recipe: str, built: Built) -> str:
-        """Returns the image's reference, by digest."""
-        manifest = self.registry.manifest(tag := staged_tag(cell_id, recipe))
-        if manifest is None or manifest.config_digest != built.config_digest:
-            manifest = push(self.engine, self.registry, built.id, built.config_digest, tag, self.progress)
+    def find(self, cell_id: str, recipe: str, config_digest: str) -> str | None:
+        """The image's reference, by digest, if it is staged here."""
+        manifest = self.registry.manifest(staged_tag(cell_id, recipe))
+        return (
+            f"{self.registry.name}@{manifest.digest}" if manifest and manifest.config_digest == config_digest else None
+        )
+
+    def put(self, cell_id: str, recipe: str, config_digest: str, image: str) -> str:
+        if reference := self.find(cell_id, recipe, config_digest):
+            return reference
+        manifest = self.uploader.push(cell_id, config_digest, image, staged_tag(cell_id, recipe))
         return f"{self.registry.name}@{manifest.digest}"
 
     def get(self, cell_id: str, recipe: str) -> tuple[Built, str]:
@@ -45,4 +41,4 @@ class Staging:
             with self.progress.step(f"pull {cell_id}"):
                 self.engine.pull(reference)
         image = self.engine.existing(reference)
-        return Built(image.id, manifest.config_digest, list(image.layers), []), reference
+        return Built(image.id, manifest.config_digest, list(image.layers)), reference

@@ -22,6 +22,7 @@ from envbuild.net.store import Store
 from envbuild.progress import Progress
 from envbuild.suite.cifar import Dataset, find_dataset
 from envbuild.suite.foreign import Found, find_here, find_in_image
+from envbuild.suite.placement import reserved
 from envbuild.suite.plan import Plan
 from envbuild.suite.required import Subject
 from envbuild.suite.runner import NAMELESS, Candidate, run_here, run_in_image
@@ -74,7 +75,8 @@ def smoke_image(name: str, user: str | None, wish: Wish, progress: Progress) -> 
             }
             subject = replace(subject, expect={**own, **subject.expect}, compilers=claims.get("compilers") != "no")
         title = f"test {subject.framework.name} in {name} on {device}"
-        return run_in_image(engine, candidate, replace(plan, subject=subject), log, progress, title)
+        with reserved(device, device, progress):
+            return run_in_image(engine, candidate, replace(plan, subject=subject), log, progress, title)
 
     return _each_framework(name, found, device, wish, progress, run, is_image=True)
 

@@ -15,7 +15,7 @@ from typing import IO
 
 from envbuild.errors import InputError, MachineError
 from envbuild.evidence import DataKind
-from envbuild.files import CHUNK, cache_dir, fingerprint, sha256_file, write_text
+from envbuild.files import CHUNK, MOST_IN_MEMORY, cache_dir, fingerprint, sha256_file, write_text
 from envbuild.net.store import Store
 from envbuild.progress import Progress
 
@@ -82,6 +82,8 @@ class Dataset:
                 for member in archive:
                     name = member.name.rpartition("/")[2]
                     if member.isfile() and _BATCH.fullmatch(name) and (file := archive.extractfile(member)):
+                        if member.size > MOST_IN_MEMORY:
+                            raise ValueError(f"{name} is far larger than a batch")
                         yield name, file.read()
 
 
@@ -110,7 +112,7 @@ def _unusable(source: Path, why: str) -> InputError:
     return InputError(f"can't use {source} as CIFAR-10", why, hint)
 
 
-def find_dataset(store: Store, progress: Progress, images: int, certifying: bool) -> Dataset:
+def find_dataset(store: Store, progress: Progress, images: int, certifying: bool, download: bool = True) -> Dataset:
     named = os.environ.get(VARIABLE, "").strip()
     if named == "generated":
         return Dataset(why=f"{VARIABLE} says so")
@@ -123,13 +125,15 @@ def find_dataset(store: Store, progress: Progress, images: int, certifying: bool
         if dataset.kind != "official":
             dataset.records(images)  # bad data should stop the run now, not fail each cell later
         return dataset
+    if store.path(SHA256).exists() and (dataset := Dataset(store.path(SHA256))).kind == "official":
+        return dataset
+    if store.offline or not download:
+        return Dataset(why=f"CIFAR-10 is not in the cache ({VARIABLE} can name a copy)")
     return _download(store, progress, certifying)
 
 
 def _download(store: Store, progress: Progress, certifying: bool) -> Dataset:
     """A run that can't certify anyway doesn't wait for the site more than once a day."""
-    if store.path(SHA256).exists() and (dataset := Dataset(store.path(SHA256))).kind == "official":
-        return dataset
     failure = cache_dir() / "cifar10-unreachable"
     if certifying or not failure.exists() or time.time() - failure.stat().st_mtime > _RETRY_AFTER:
         try:

@@ -1,9 +1,18 @@
-"""Whether a cell is tested on this host's GPUs, and on how many."""
+"""Whether a cell is tested on this host's GPUs, and on how many, and waiting for those to be free."""
 
 from __future__ import annotations
 
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from filelock import FileLock, Timeout
+
 from envbuild.config.project import Project
 from envbuild.device import Device
+from envbuild.files import cache_dir, fingerprint
+from envbuild.progress import Progress
 from envbuild.solver.model import Cell
 
 
@@ -23,3 +32,39 @@ def place(cell: Cell, device: Device, project: Project) -> tuple[Device, str | N
     if wanted > device.count:
         return device, f"a target asks for {wanted} GPUs, and this run covers {device.count}"
     return (device.first(wanted) if 0 < wanted < device.count and not device.ids else device), None
+
+
+@contextlib.contextmanager
+def reserved(device: Device, host: Device, progress: Progress) -> Iterator[Device]:
+    """One run on a GPU at a time, among all that share the cache. One that needs only some takes any that are free."""
+    if device.kind == "cpu":
+        yield device
+        return
+    names = host.slices or [gpu.uuid for gpu in host.gpus] or ["all"]
+    count = len(names) if device == host else device.count
+    if not (held := _take(names, count)):
+        with progress.step("wait for a free GPU", quiet=True):
+            while not (held := _take(names, count)):
+                time.sleep(0.2)
+    try:
+        gpus = tuple(gpu for gpu in host.gpus if gpu.uuid in held)
+        yield device if device == host else replace(device, gpus=gpus, ids=tuple(held))
+    finally:
+        for lock in held.values():
+            lock.release()
+
+
+def _take(names: Sequence[str], count: int) -> dict[str, FileLock]:
+    """All of them or none, so that two runs never hold half each."""
+    folder, held = cache_dir() / "gpus", dict[str, FileLock]()
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "choosing.lock"):
+        for name in names:
+            with contextlib.suppress(Timeout):
+                (lock := FileLock(folder / f"{fingerprint(name)[:16]}.lock")).acquire(blocking=False)
+                held[name] = lock
+            if len(held) == count:
+                return held
+        for lock in held.values():
+            lock.release()
+    return {}

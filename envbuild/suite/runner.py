@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import datetime
+import itertools
 import os
+import re
 import subprocess
 import tempfile
 import threading
@@ -24,6 +26,7 @@ from envbuild.suite.verdict import make_run, parse_report
 ROOT = "/envbuild-suite"
 NAMELESS = "54321:54321"  # a uid that no image has a name or a home for
 _LONGEST_REPORT = 1 << 20
+_FULL_DISK = re.compile(rb"No space left on device|Disk quota exceeded")
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,18 @@ def run_in_image(engine: Engine, image: Candidate, plan: Plan, log: IO[bytes], p
         container.start()
         start = log.tell()
         ending = container.follow(plan.seconds, reports.feed, log)
-    return concluded(make_run(plan, reports.checks, ending, image.config_digest), log, start)
+    run = make_run(plan, reports.checks, ending, image.config_digest)
+    return concluded(_unless_the_disk_filled(run, log, start), log, start)
+
+
+def _unless_the_disk_filled(run: Run, log: IO[bytes], start: int) -> Run:
+    """Checks that failed beside a full disk say nothing about the image, and must not stand as its result."""
+    log.seek(start)
+    lines = itertools.chain((check.detail.encode() for check in run.failures), log)
+    if not run.failures or not any(_FULL_DISK.search(line) and b"shm" not in line for line in lines):
+        return run
+    passed = tuple(check for check in run.checks if not check.blocks)
+    return run.model_copy(update={"checks": passed, "error": "the engine's disk filled up while the suite ran"})
 
 
 def run_here(python: str, plan: Plan, log: IO[bytes], progress: Progress, title: str) -> Run:

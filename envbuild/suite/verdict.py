@@ -7,13 +7,11 @@ import signal
 from collections.abc import Sequence
 from typing import Any
 
-from envbuild.engine import Ending
+from envbuild.engine import STOPPED, Ending
 from envbuild.evidence import Check, Run
 from envbuild.suite.plan import Plan, suite_version
 from envbuild.suite.required import BUILT_IN, SUITE, required_checks
 from envbuild.versions import ver
-
-_STOPPED_FROM_OUTSIDE = {128 + number for number in (1, 2, 9, 15)}  # SIGHUP, SIGINT, SIGKILL, SIGTERM
 
 
 def parse_report(line: bytes) -> Check | None:
@@ -33,7 +31,7 @@ def make_run(plan: Plan, reports: Sequence[Check], ending: Ending, config_digest
     required = required_checks(plan.subject, plan.device.kind, capability, hardware.get("gpu_count", 0))
     if "gpu-visible" in by_name and by_name["gpu-visible"].data.get("exclusive") is True:
         required.discard("shared-device")
-    stopped = ending.code in _STOPPED_FROM_OUTSIDE and not (ending.out_of_memory or ending.timed_out)
+    stopped = ending.code in STOPPED and not (ending.out_of_memory or ending.timed_out)
     missing = f"No result: the suite {_how(ending)} first."
     checks = [
         _held_to(plan, by_name.get(name) or Check(name=name, status="fail", detail=missing), name in required)
@@ -50,7 +48,7 @@ def make_run(plan: Plan, reports: Sequence[Check], ending: Ending, config_digest
         device=plan.device.kind,
         cifar10=plan.dataset.kind,
         checks=tuple(checks),
-        error=f"the suite was stopped from outside ({signal.Signals(ending.code - 128).name})" if stopped else None,
+        error=f"the suite was stopped from outside: it {_how(ending)}" if stopped else None,
         stand_ins=stand_ins,
         suite=suite_version(),
         **hardware,

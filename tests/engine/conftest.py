@@ -12,6 +12,7 @@ from tests.support import mock_torch
 from tests.support.command import write_matrix
 from tests.support.engine import private_engine
 from tests.support.index import Index
+from tests.support.process import Process
 from tests.support.registry import make_registry_image, running_registry
 
 
@@ -65,7 +66,7 @@ def adapter(isolated, engine, mocks, tmp_path_factory, monkeypatch):
     monkeypatch.setattr(Uv, "address", lambda uv, own: f"{mocks.url}/{own.name}")
     engine.requests()
     yield mock_torch.suite(suite)
-    assert engine.client.containers.list(all=True, filters={"label": "org.envbuild.container"}) == []
+    assert engine.scaffolding() == []
 
 
 @pytest.fixture
@@ -76,6 +77,17 @@ def matrix(envbuild):
 
     write()
     return write
+
+
+@pytest.fixture
+def start(matrix, adapter, mocks):
+    """Starts envbuild as a process of its own, which can be killed."""
+    with contextlib.ExitStack() as stack:
+
+        def begin(*arguments, **options):
+            return stack.enter_context(Process(adapter.parents[1], mocks.url, arguments, **options))
+
+        yield begin
 
 
 @pytest.fixture

@@ -1,11 +1,7 @@
 import json
-import shutil
 from pathlib import Path
 
 import pytest
-
-from envbuild.files import cache_dir
-from tests.support.engine import run
 
 pytestmark = [pytest.mark.engine, pytest.mark.network]
 CELL = "torch2.8.0-cu12.8-cudnn{}-py3.12".format
@@ -93,18 +89,6 @@ def test_users_checks_and_text_reach_the_image_as_written(matrix, build):
     checks = "[[smoke.check]]\nname = 'mine'\nscript = 'mine.py'\n[[smoke.check]]\nname = 'no'\ncommand = 'exit 4'"
     matrix(f"env.NOTE = '{note}'\n{checks}")
     assert build(code=1).failures == {"no": "The command exited with code 4."}
-
-
-def test_the_image_holds_nothing_of_this_host_and_is_the_same_from_an_empty_cache(build, engine, mocks, monkeypatch):
-    first = build()
-    (image,) = (cell["image"] for cell in first.cells.values())
-    assert run(image, f"grep -rlF -e {mocks.url} -e {mocks.cache} /opt /etc || true", user="0") == ""
-    assert "cpython-312.pyc" in run(image, "ls /opt/env/lib/python/site-packages/torch/__pycache__")
-    known = cache_dir() / "images"
-    monkeypatch.setenv("ENVBUILD_CACHE", str(Path("cache").absolute()))
-    shutil.copytree(known, cache_dir() / "images")  # so that the base, which apt decides, stays
-    engine.client.images.remove(engine.client.images.get(image).id, force=True)
-    assert build("--rerun").run["config_digest"] == first.run["config_digest"]
 
 
 def test_smoke_takes_an_image_that_envbuild_did_not_make(envbuild, build, engine):

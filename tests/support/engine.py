@@ -12,6 +12,8 @@ from pathlib import Path
 
 import docker
 
+# A folder with the programs of Docker 25 or later, to test the containerd store instead.
+NEWER = os.environ.get("ENVBUILD_TEST_CONTAINERD")
 AS_ROOT = [] if os.getuid() == 0 else ["sudo"]
 # Stands in for NVIDIA's runtime. It notes what is asked of it, and supplies only the folder that `driver` names.
 RUNTIME = """\
@@ -63,6 +65,29 @@ class PrivateEngine:
         with contextlib.suppress(docker.errors.DockerException):
             return self.client.ping()
 
+    def start(self):
+        command = [*AS_ROOT, "env", f"PATH={self.path}", "dockerd", "--config-file", self.folder / "daemon.json"]
+        with open(self.folder / "log", "a") as log:
+            self.process = subprocess.Popen(command, stdout=log, stderr=log)
+        deadline = time.monotonic() + 60
+        while not self.answers():
+            assert self.process.poll() is None and time.monotonic() < deadline, (self.folder / "log").read_text()
+            time.sleep(0.1)
+
+    def stop(self, signal="TERM"):
+        if self.process.poll() is None and (self.folder / "pid").exists():
+            subprocess.run([*AS_ROOT, "kill", f"-{signal}", (self.folder / "pid").read_text().strip()], check=True)
+        self.process.wait(120)
+
+    def remove_cells(self):
+        for tag in {tag for image in self.client.images.list("envbuild") for tag in image.tags}:
+            self.client.images.remove(tag)
+
+    def scaffolding(self):
+        """The containers and images that only a run under way should have."""
+        mark = {"label": "org.envbuild.container"}
+        return [*self.client.api.containers(all=True, filters=mark), *self.client.api.images(filters=mark)]
+
 
 def _program(path, code):
     path.parent.mkdir(exist_ok=True)
@@ -72,10 +97,12 @@ def _program(path, code):
 
 
 @contextlib.contextmanager
-def private_engine(route=None):
-    """ENVBUILD_TEST_CONTAINERD names a folder with the programs of Docker 25 or later, to test that store instead."""
+def private_engine(route=None, size=None, newer=NEWER):
+    """With a size, its folder is a file system of its own, in memory."""
     folder = Path(tempfile.mkdtemp(prefix="engine-", dir="/var/tmp"))  # short, for the sockets' sake
-    engine, newer = PrivateEngine(folder), os.environ.get("ENVBUILD_TEST_CONTAINERD")
+    engine = PrivateEngine(folder)
+    if size:
+        subprocess.run([*AS_ROOT, "mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder], check=True)
     (folder / "requests").touch()
     settings = {
         "hosts": [engine.url],
@@ -93,21 +120,14 @@ def private_engine(route=None):
     elif route == "request":
         _program(folder / "bin" / "nvidia-container-runtime-hook", HOOK)
     (folder / "daemon.json").write_text(json.dumps(settings))
-    path = ":".join(filter(None, [str(folder / "bin"), newer, os.environ["PATH"], "/usr/sbin:/sbin"]))
-    command = [*AS_ROOT, "env", f"PATH={path}", "dockerd", "--config-file", folder / "daemon.json"]
-    with open(folder / "log", "w") as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log)
+    engine.path = ":".join(filter(None, [str(folder / "bin"), newer, os.environ["PATH"], "/usr/sbin:/sbin"]))
     try:
-        deadline = time.monotonic() + 60
-        while not engine.answers():
-            assert process.poll() is None and time.monotonic() < deadline, (folder / "log").read_text()
-            time.sleep(0.1)
+        engine.start()
         yield engine
     finally:
-        if process.poll() is None and (folder / "pid").exists():
-            subprocess.run([*AS_ROOT, "kill", (folder / "pid").read_text().strip()], check=True)
-        process.wait(120)
-        subprocess.run([*AS_ROOT, "umount", "--quiet", folder / "run/netns/default"], capture_output=True)
+        engine.stop()
+        for place in (folder / "run/netns/default", folder / "data", folder):
+            subprocess.run([*AS_ROOT, "umount", "--quiet", "--lazy", place], capture_output=True)
         subprocess.run([*AS_ROOT, shutil.which("rm"), "-rf", "--one-file-system", folder], check=True)
 
 

@@ -61,6 +61,8 @@ class _Handler(BaseHTTPRequestHandler):
     def _file(self, index, content, fault):
         if isinstance(fault, int):
             return self._answer(fault)
+        if callable(fault):
+            fault()
         content = bytes(len(content)) if fault == "corrupt" else content
         headers, status = {"Accept-Ranges": "bytes"} if index.ranges else {}, 200
         if index.ranges and (span := re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers["Range"] or "")):

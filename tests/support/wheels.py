@@ -4,9 +4,10 @@ import base64
 import hashlib
 import io
 import zipfile
+from unittest import mock
 
 
-def wheel(name, version, files=None, requires=(), tag="py3-none-any", entry_points=None):
+def wheel(name, version, files=None, requires=(), tag="py3-none-any", entry_points=None, stored=(), zip64=False):
     """Return a wheel's file name and bytes. A file whose folder is `bin` is executable."""
     stem = f"{name.replace('-', '_')}-{version}"
     metadata = [f"Name: {name}", f"Version: {version}", *(f"Requires-Dist: {line}" for line in requires)]
@@ -22,11 +23,14 @@ def wheel(name, version, files=None, requires=(), tag="py3-none-any", entry_poin
     record = [f"{path},sha256={record_hash(content)},{len(content)}\n" for path, content in files.items()]
     files[f"{stem}.dist-info/RECORD"] = "".join([*record, f"{stem}.dist-info/RECORD,,\n"]).encode()
     out = io.BytesIO()
-    with zipfile.ZipFile(out, "w") as archive:
+    limit = 0 if zip64 else zipfile.ZIP64_LIMIT  # with none, the directory takes zip64's form too
+    with mock.patch.object(zipfile, "ZIP64_LIMIT", limit), zipfile.ZipFile(out, "w") as archive:
         for path, content in files.items():
             member = zipfile.ZipInfo(path)
             member.external_attr = (0o100755 if "/bin/" in path else 0o100644) << 16
-            archive.writestr(member, content, zipfile.ZIP_DEFLATED)
+            member.compress_type = zipfile.ZIP_STORED if path in stored else zipfile.ZIP_DEFLATED
+            with archive.open(member, "w", force_zip64=zip64) as stream:
+                stream.write(content)
     return f"{stem}-{tag}.whl", out.getvalue()
 
 

@@ -93,6 +93,6 @@ def test_a_cell_for_other_machines_runs_on_the_cpu_and_no_other_does(tmp_path, t
 
 
 def test_too_little_disk_is_told_with_the_amount(tmp_path):
-    assert "1.0 GB to download" in check_disk(DiskNeeds(10**9, 1, 1), tmp_path)
+    assert "about 1.0 GB of the" in check_disk([DiskNeeds(0, 10**9, 1), DiskNeeds(0, 1, 10**9)], tmp_path)
     with pytest.raises(MachineError, match=r"about 3000000\.0 GB is needed"):
-        check_disk(DiskNeeds(0, 10**15, 2 * 10**15), tmp_path)
+        check_disk([DiskNeeds(0, 10**15, 2 * 10**15)], tmp_path)

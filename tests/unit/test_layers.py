@@ -1,18 +1,22 @@
 """Wheels as layers, and the order of those."""
 
+import bz2
 import csv
 import io
+import json
 import posixpath
 import tarfile
+from hashlib import sha256
 
 import pytest
 
 from envbuild.errors import BuildError
 from envbuild.images import SITE_PACKAGES
-from envbuild.images.tar import archive, archive_size, with_folders
+from envbuild.images.tar import Entry, archive, archive_size, with_folders
 from envbuild.images.wheel import wheel_entries
 from envbuild.lock.file import LockedFile
 from envbuild.lock.order import order_layers, units_of
+from envbuild.net import conda
 from tests.support.wheels import record_hash, wheel
 
 SITE = SITE_PACKAGES[1:]
@@ -54,7 +58,10 @@ def test_a_layer_depends_on_the_files_and_not_on_their_order(layer):
     assert layer() == layer(dict(reversed(FILES.items())))
 
 
-@pytest.mark.parametrize("path", ["../../../../etc/passwd", "demo/.wh.other", "demo-1.0.data/data/../../x"])
+@pytest.mark.parametrize(
+    "path",
+    ["../../../../etc/passwd", "/etc/passwd", "demo/../../x", "demo/.wh.other", "demo-1.0.data/data/../../x"],
+)
 def test_a_path_that_leaves_its_folder_is_refused(layer, path):
     with pytest.raises(BuildError, match="not a valid wheel"):
         layer({path: "x"})
@@ -64,6 +71,59 @@ def test_a_path_that_leaves_its_folder_is_refused(layer, path):
 def test_a_damaged_wheel_is_refused(layer, change):
     with pytest.raises(BuildError, match="not a valid wheel"):
         layer(change=change)
+
+
+def declaring(size, name=b"demo/__init__.py"):
+    """Changes the size that a wheel's directory gives for a file."""
+
+    def change(data):
+        at = data.rindex(name, 0, data.rindex(b"PK\x05\x06")) - 46 + 24
+        return data[:at] + size.to_bytes(4, "little") + data[at + 4 :]
+
+    return change
+
+
+def test_a_wheel_that_unpacks_past_the_limit_is_refused(layer):
+    def change(data):
+        for number in range(5):
+            data = declaring(4_000_000_000, f"demo/{number}.bin".encode())(data)
+        return data
+
+    with pytest.raises(BuildError, match=r"unpacks to 20\.0 GB, and the limit is 16\.0 GB"):
+        layer({f"demo/{number}.bin": "x" for number in range(5)}, change)
+
+
+@pytest.mark.parametrize("name", [b"demo-1.0.dist-info/METADATA", b"demo-1.0.data/scripts/script"])
+def test_a_file_that_is_read_whole_has_a_lower_limit(layer, name):
+    with pytest.raises(BuildError, match="over the limit of 64 MB"):
+        layer(change=declaring(65_000_000, name))
+
+
+def test_a_file_that_inflates_past_its_declared_size_is_refused(layer):
+    with pytest.raises(BuildError, match="doesn't match its size"):
+        layer(change=declaring(10))
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "words"), [("lib/big", 2000, "more than the limit"), ("../../../escaped", 1, "can't install")]
+)
+def test_a_conda_package_is_held_to_the_same(tmp_path, monkeypatch, name, size, words):
+    monkeypatch.setattr(conda, "MOST_UNPACKED", 1000)
+    listed = {"_path": name, "path_type": "hardlink", "size_in_bytes": size, "sha256": sha256(bytes(size)).hexdigest()}
+    members = {
+        "info/index.json": json.dumps(
+            {"name": "a", "version": "1", "build": "0", "build_number": 0, "subdir": "noarch"}
+        ),
+        "info/paths.json": json.dumps({"paths_version": 1, "paths": [listed]}),
+        name: "\0" * size,
+    }
+    content = bz2.compress(b"".join(archive(Entry.of_bytes(path, text.encode()) for path, text in members.items())))
+    (folder := tmp_path / "a/b/c").mkdir(parents=True)
+    (tmp_path / "file").write_bytes(content)
+    row = {"name": "a", "version": "1", "index": "c", "size": len(content), "sha256": sha256(content).hexdigest()}
+    with pytest.raises(BuildError, match=words):
+        conda.install({LockedFile(filename="a-1-0.tar.bz2", **row): tmp_path / "file"}, folder / "env", "/opt/env")
+    assert not list(tmp_path.rglob("escaped"))
 
 
 def units(*names, size=50_000_000):

@@ -1,0 +1,155 @@
+"""The base: built by Docker once, then kept in the cache as layers, so that every engine gets the same one."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from typing import IO
+
+import zstandard
+from isal import igzip
+
+from envbuild import running
+from envbuild.config.values import BOOTSTRAP
+from envbuild.engine import Engine
+from envbuild.errors import BuildError, EnvbuildError, MachineError
+from envbuild.files import CHUNK, chunks, fingerprint
+from envbuild.images import bootstrap, render
+from envbuild.images.blueprint import Blueprint, find_blueprint
+from envbuild.images.layers import Layer, keep_blocks
+from envbuild.images.loader import Built, Loader, stage_name
+from envbuild.images.tar import BLOCK, END, MTIME
+from envbuild.lock.file import Lock
+from envbuild.progress import Progress
+from envbuild.solver.model import Image
+
+BASES = "envbuild-base"
+# Logs and caches that hold the time, and the places where an engine mounts its own files.
+_VOLATILE = re.compile(
+    r"var/log/(apt/.+|dpkg\.log|alternatives\.log|dnf.*\.log|hawkey\.log|yum\.log)|var/cache/ldconfig/aux-cache"
+    r"|etc/(hosts|hostname|resolv\.conf|mtab)|\.dockerenv|(dev|proc|sys)(/.*)?"
+)
+
+
+def base_key(image: Image, lock: Lock) -> str:
+    return "base-" + fingerprint(render.base_dockerfile(image, lock), lock.refreshed.get(image.base))
+
+
+class Bases:
+    def __init__(self, engine: Engine, loader: Loader, lock: Lock, progress: Progress, offline: bool) -> None:
+        self.engine, self.loader, self.lock, self.progress, self.offline = engine, loader, lock, progress, offline
+        self._made: dict[str, tuple[Blueprint, Built] | EnvbuildError] = {}
+
+    def blueprint(self, image: Image) -> Blueprint | None:
+        return find_blueprint(base_key(image, self.lock))
+
+    def check_means(self, image: Image) -> None:
+        """Raises if it is plain that this base can't be made here."""
+        suite, stamp = image.base.removeprefix(BOOTSTRAP), self.lock.refreshed.get(image.base)
+        if not self.blueprint(image) and suite != image.base and not bootstrap.can_bootstrap(suite, stamp):
+            raise bootstrap.no_mmdebstrap(suite)
+
+    def get(self, image: Image, log: IO[bytes]) -> tuple[Blueprint, Built]:
+        """Tried once in a run."""
+        key = base_key(image, self.lock)
+        if key not in self._made:
+            try:
+                self._made[key] = self._get(key, image, log)
+            except EnvbuildError as error:
+                self._made[key] = error
+        if isinstance(made := self._made[key], EnvbuildError):
+            raise made
+        return made
+
+    def _get(self, key: str, image: Image, log: IO[bytes]) -> tuple[Blueprint, Built]:
+        blueprint = find_blueprint(key)
+        built = self.loader.find(blueprint)
+        if not (blueprint and all(layer.is_kept() for layer in blueprint.layers)):
+            if blueprint and built:  # the engine's copy mends the cache
+                self._keep_layers(built.id, len(built.layers))
+            else:
+                with self.progress.step(f"build the base from {image.base}"):
+                    blueprint = self._build(image, log)
+                blueprint.save(key)
+        return blueprint, built or self.loader.load(f"{BASES}:{key[5:17]}", blueprint.layers, blueprint.config)
+
+    def _build(self, image: Image, log: IO[bytes]) -> Blueprint:
+        parent, tag = self.engine.existing(self._parent(image, log)), stage_name()
+        if parent.architecture != "amd64":
+            raise BuildError(f"{image.base} is for {parent.architecture}", "envbuild's images are linux/amd64")
+        try:
+            config = self.engine.build(render.base_dockerfile(image, self.lock), {}, tag, log, not self.offline)
+            return Blueprint.of(self._keep_layers(tag, len(parent.layers)), config)
+        finally:
+            self.engine.discard(tag)
+
+    def _parent(self, image: Image, log: IO[bytes]) -> str:
+        parent, suite = render.parent_of(image, self.lock), image.base.removeprefix(BOOTSTRAP)
+        stamp, bootstrapped = self.lock.refreshed.get(image.base), suite != image.base
+        at_hand = bootstrap.is_cached(suite, stamp) if bootstrapped else self.engine.image(parent) is not None
+        if self.offline and (image.compilers or image.apt or not at_hand):
+            why = "it is not in the cache, and making it needs the network"
+            raise MachineError(f"can't make the base from {image.base}", why, "run once without --offline")
+        if bootstrapped:
+            self.loader.load(parent, [keep_blocks(chunks(bootstrap.rootfs(suite, log, stamp)))], {"Cmd": ["bash"]})
+        elif not at_hand and self.lock.bases[image.base].local:
+            hint = "put it in a registry, or take the present one with `envbuild lock --update base`"
+            raise MachineError(f"this engine lacks the local image that {image.base} was locked to", hint=hint)
+        elif not at_hand:
+            self.engine.pull(parent)
+        return parent
+
+    def _keep_layers(self, name: str, untouched: int) -> list[Layer]:
+        """The lowest `untouched` layers stay as they are. The rest lose what would differ in another build."""
+        count = len(self.engine.existing(name).layers)
+        with tempfile.TemporaryFile(dir=running.scratch()) as saved:
+            self.engine.save(name, saved)
+            saved.seek(0)
+            with tarfile.open(fileobj=saved) as tar:
+                paths = json.load(_member(tar, "manifest.json"))[0]["Layers"]
+                if len(paths) != count:
+                    raise MachineError(f"the engine did not export {name} whole")
+                layers = []
+                for place, path in enumerate(paths):
+                    with _plain(_member(tar, path)) as stream:
+                        blocks = _blocks(stream) if place < untouched else _timeless(stream)
+                        layers.append(keep_blocks(blocks))
+                return layers
+
+
+def _member(tar: tarfile.TarFile, path: str) -> IO[bytes]:
+    with contextlib.suppress(KeyError):
+        if stream := tar.extractfile(path):
+            return stream
+    raise MachineError(f"the engine's export lacks {path}")
+
+
+def _plain(stream: IO[bytes]) -> IO[bytes]:
+    """The containerd store exports a layer in whatever form it got it."""
+    start = stream.read(4)
+    stream.seek(0)
+    if start == b"\x28\xb5\x2f\xfd":
+        return zstandard.ZstdDecompressor().stream_reader(stream, read_across_frames=True)
+    return igzip.open(stream, "rb") if start[:2] == b"\x1f\x8b" else stream  # type: ignore[no-untyped-call]
+
+
+def _blocks(stream: IO[bytes]) -> Iterator[bytes]:
+    return iter(lambda: stream.read(CHUNK), b"")
+
+
+def _timeless(stream: IO[bytes]) -> Iterator[bytes]:
+    with tarfile.open(fileobj=stream, mode="r|") as tar:
+        for member in tar:
+            if _VOLATILE.fullmatch(member.name):
+                continue
+            member.mtime, member.uname, member.gname, member.mode = MTIME, "", "", member.mode & 0o7777
+            member.pax_headers = {key: it for key, it in member.pax_headers.items() if ".xattr." in key}
+            yield member.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
+            if member.isreg() and (content := tar.extractfile(member)):
+                yield from _blocks(content)
+                yield bytes(-member.size % BLOCK)
+    yield END

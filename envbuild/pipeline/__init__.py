@@ -1,0 +1,121 @@
+"""The main job: lock, download, build, test and record each cell. One cell's failure never stops the others."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from envbuild.device import ROUTES, Device, choose_device
+from envbuild.engine import Engine
+from envbuild.errors import MachineError
+from envbuild.evidence import Run
+from envbuild.images.builder import Builder
+from envbuild.images.disk import check_disk
+from envbuild.leftovers import find_leftovers
+from envbuild.net.fetch import Fetcher
+from envbuild.net.uv import Uv
+from envbuild.pipeline.job import Job
+from envbuild.pipeline.ledger import Ledger
+from envbuild.pipeline.options import Options
+from envbuild.pipeline.steps import Steps
+from envbuild.pipeline.survey import Survey
+from envbuild.progress import Progress
+from envbuild.release.cosign import Cosign
+from envbuild.release.publish import Entry, Publisher
+from envbuild.release.repository import Repository
+from envbuild.release.staging import Staging
+from envbuild.release.upload import Uploader
+from envbuild.results import Outcome, read_results
+from envbuild.suite.cifar import Dataset, find_dataset
+from envbuild.suite.plan import subject_of, user_files
+from envbuild.turns import alone
+from envbuild.workspace import Workspace
+
+__all__ = ["Options", "Summary", "build_matrix", "forecast"]
+
+
+@dataclass(frozen=True)
+class Summary:
+    outcomes: Sequence[Outcome]  # of the selected cells
+    attempts: Sequence[Run]  # what this invocation found or reused for each allowed one
+    device: Device
+    dataset: Dataset | None
+    results: Path
+    reused: int
+    dropped: Collection[str]  # cells whose images were not kept
+    published: Sequence[Entry]
+
+
+def build_matrix(workspace: Workspace, options: Options, progress: Progress) -> Summary:
+    with _set_up(workspace, options, progress, dry=False) as (steps, fetcher):
+        ledger, survey = steps.ledger, Survey(steps, workspace.allowed)
+        survey.check_means()
+        job = Job(steps, fetcher, (ledger.path.parent if options.results else workspace.project.state) / "logs")
+        job.run(survey)
+        ledger.write()
+        outcomes = [ledger.outcomes[cell.id] for cell in workspace.selected]
+        attempts = [job.runs[cell.id] for cell in workspace.allowed if cell.id in job.runs]
+        rows = [it.row for it in outcomes if it.runs and not (it.cell.id in job.runs and job.runs[it.cell.id].error)]
+        published = steps.publisher.publish(rows, {}) if steps.publisher else []
+        dataset = steps.dataset if workspace.allowed and options.smoke else None
+        return Summary(outcomes, attempts, steps.device, dataset, ledger.path, job.reused, job.dropped, published)
+
+
+def forecast(workspace: Workspace, options: Options, progress: Progress) -> tuple[list[Outcome], dict[str, Any]]:
+    """What `build_matrix` would do. It downloads no package, and writes neither the lock nor the results."""
+    with _set_up(workspace, options, progress, dry=True) as (steps, _):
+        for name, fault in workspace.faults.items():
+            raise MachineError(f"can't lock {name}: {fault.what}", fault.why, fault.hint)
+        survey, obstacle = Survey(steps, workspace.allowed), None
+        try:
+            survey.check_means()
+            if survey.batches:
+                check_disk(survey.needs, steps.engine.data_folder)
+        except MachineError as error:
+            obstacle = f"{error} (try: {error.hint})"
+        outcomes = [steps.ledger.outcomes[cell.id] for cell in workspace.selected]
+        return outcomes, {**survey.json(), "obstacle": obstacle}
+
+
+@contextlib.contextmanager
+def _set_up(workspace: Workspace, options: Options, progress: Progress, dry: bool) -> Iterator[tuple[Steps, Fetcher]]:
+    """Bad input, and a registry that is down or wants a login, are told before any work."""
+    settings, store = workspace.project.suite, workspace.store
+    for cell in workspace.allowed:
+        user_files(subject_of(cell, settings), settings)
+    path = options.results or workspace.project.state / "results.json"
+    read_results(path)
+    names = options.stage or options.source, options.publish
+    staged, published = (Repository(name, http=store.http) if name else None for name in names)
+    cosign = Cosign(options.key) if options.key else None
+    if cosign:
+        cosign.check_private_key()
+    engine = Engine()
+    if not dry:
+        find_leftovers(engine).remove(engine)
+    device = (
+        choose_device(engine, options.device, options.gpus) if options.smoke else Device(why="--no-smoke was given")
+    )
+    for repository in filter(None, (staged, published)):
+        repository.registry.manifest("latest")
+    if device.route:
+        progress.say(f"Using the GPU, through {ROUTES[device.route]}.")
+    elif options.smoke:
+        progress.say(f"Cells can only be verified, not certified: {device.why}.")
+    dataset = Dataset()
+    if workspace.allowed and options.smoke:
+        dataset = find_dataset(store, progress, settings.cifar10_images, device.kind == "gpu", download=not dry)
+    with contextlib.ExitStack() as stack:
+        if not dry and stack.enter_context(alone(path.with_name(f".{path.name}.lock"), progress, f"writing {path}")):
+            workspace.reread()
+        workspace.update_lock(progress, options.locked, save=not dry)
+        fetcher = Fetcher(store, Uv(store.http, workspace.project.folder), progress)
+        stack.callback(fetcher.close)
+        builder = Builder(engine, workspace.lock, fetcher.wait, progress, options.repository, workspace.offline)
+        staging = Staging(engine, Uploader(staged.registry, store, progress)) if staged else None
+        publisher = Publisher(published, options.level, cosign, progress, store) if published else None
+        ledger = Ledger(workspace, path, options.rerun)
+        yield Steps(options, builder, ledger, device, dataset, staging, publisher, progress), fetcher

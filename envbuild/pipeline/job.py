@@ -1,0 +1,163 @@
+"""Takes the cells through their steps, overlapped, and batch by batch where the disk has a budget."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+from envbuild import running
+from envbuild.errors import MachineError
+from envbuild.evidence import Run
+from envbuild.files import cache_dir, human_size
+from envbuild.images.builder import find_cell_blueprint
+from envbuild.images.disk import check_disk
+from envbuild.images.packages import package_layers
+from envbuild.images.sharing import spread_order
+from envbuild.leftovers import find_leftovers
+from envbuild.lock.file import python_of
+from envbuild.net.fetch import Fetcher
+from envbuild.pipeline.lanes import Lanes
+from envbuild.pipeline.steps import Attempt, Steps
+from envbuild.pipeline.survey import Survey
+from envbuild.solver.model import Cell, glibc_of
+from envbuild.turns import alone
+
+
+class Job:
+    def __init__(self, steps: Steps, fetcher: Fetcher, logs: Path) -> None:
+        self.steps, self.fetcher, self.logs = steps, fetcher, logs
+        self.options, self.builder, self.ledger, self.progress = (
+            steps.options,
+            steps.builder,
+            steps.ledger,
+            steps.progress,
+        )
+        self.lock, self.engine = self.builder.lock, self.builder.engine
+        on_gpus = max(steps.device.count, self.options.at_once)
+        self.lanes = Lanes({"build": self.options.at_once, "test": on_gpus, "push": self.options.at_once})
+        self.runs: dict[str, Run] = {}  # what this invocation found or reused for each cell
+        self.reused = 0
+        self.dropped: set[str] = set()
+
+    def run(self, survey: Survey) -> None:
+        self.logs.mkdir(parents=True, exist_ok=True)
+        try:
+            if survey.batches:
+                self._announce(survey)
+            self.runs |= survey.settled
+            self.reused, self.dropped = len(survey.settled), set(survey.settled)
+            for cell, built in survey.ready:
+                self._start(Attempt(cell, self._draft(cell), built))
+            self.builder.expect([cell for batch in survey.batches for cell in batch])
+            for batch, following in zip(survey.batches, [*survey.batches[1:], []], strict=False):
+                self._run_batch(survey, batch, following)
+            self.lanes.finish()
+        except BaseException:
+            self._abandon()
+            raise
+        finally:
+            self.lanes.cancel()
+
+    def _announce(self, survey: Survey) -> None:
+        needs = survey.needs
+        room = check_disk(needs, self.engine.data_folder)
+        batches = f" in {len(needs)} batches" * (len(needs) > 1)
+        self.progress.say(f"{human_size(sum(it.downloads for it in needs))} to download{batches}. {room}")
+
+    def _abandon(self) -> None:
+        self.lanes.cancel()
+        self.fetcher.close()
+        self.engine.stop()
+        self.lanes.await_threads(5)
+        with contextlib.suppress(MachineError, OSError):
+            find_leftovers(self.engine, lambda mark: mark.startswith(running.name())).remove(self.engine)
+
+    def _draft(self, cell: Cell) -> Path:
+        draft = self.logs / f"{cell.id}.running.log"
+        draft.unlink(missing_ok=True)
+        return draft
+
+    def _run_batch(self, survey: Survey, batch: Sequence[Cell], following: Sequence[Cell]) -> None:
+        by_id = {cell.id: cell for cell in batch}
+        cells = [by_id[name] for name in spread_order({name: survey.estimator.stacks[name] for name in by_id})]
+        for cell in cells:
+            files = [file for each in package_layers(self.lock, cell.id).values() for file in each]
+            self.fetcher.request(files, cell.chosen, python_of(files), glibc_of(cell))
+        building = functools.partial(alone, cache_dir() / "build.lock", self.progress, "building")
+        with building() as waited:
+            if waited:  # that run may have been killed
+                find_leftovers(self.engine).remove(self.engine)
+            self.builder.loader.look_again()
+            for cell in cells:
+                self._start(Attempt(cell, self._draft(cell), self.builder.find(cell)))
+            self.lanes.finish("build")
+            self.builder.release(but_for=following)
+        if following:
+            self.lanes.finish()
+            with building():
+                self._drop(survey, batch, following)
+
+    def _drop(self, survey: Survey, batch: Sequence[Cell], following: Sequence[Cell]) -> None:
+        """Only what this run brought, and the next batch doesn't need."""
+        needed = {file for cell in following for file in self.lock.files_of(cell.id)}
+        kept = {layer.key for cell in following for layer in package_layers(self.lock, cell.id)} | survey.kept_before
+        for cell in batch:
+            if blueprint := find_cell_blueprint(cell, self.lock):
+                self.builder.drop(cell, blueprint, kept)
+                self.dropped.add(cell.id)
+            for file in survey.estimator.absent.intersection(self.lock.files_of(cell.id)) - needed:
+                self.fetcher.drop(file)
+
+    def _start(self, attempt: Attempt) -> None:
+        if not attempt.built:  # on this thread, where an interrupt reaches mmdebstrap and apt
+            self.steps.base(attempt)
+        if attempt.run:
+            self._tested(attempt)
+        else:
+            self.lanes.start("build", functools.partial(self.steps.image, attempt), self._built)
+
+    def _built(self, attempt: Attempt) -> None:
+        if attempt.built and not attempt.run and self.options.smoke:
+            self.lanes.start("test", functools.partial(self.steps.test, attempt), self._tested)
+        else:
+            self._tested(attempt)
+
+    def _tested(self, attempt: Attempt) -> None:
+        cell, run = attempt.cell, attempt.run
+        is_new = run is not None and not run.log
+        if run and is_new:
+            log = attempt.draft.replace(self.logs / _log_name(cell, run))
+            run = run.model_copy(update={"log": str(log), "standard": self.ledger.standard(cell)})
+        else:
+            attempt.draft.unlink()
+            self.reused += run is not None
+        self._record(attempt, run)
+        if attempt.staged:
+            self.ledger.record_staged(cell, attempt.staged)
+        if run and is_new:
+            self.progress.say(f"{cell.id}: {run.status}" + f" (log: {run.log})" * (run.status in ("failed", "error")))
+        outcome = self.ledger.outcomes[cell.id]
+        failed = run.status == "failed" if run else outcome.status == "failed"
+        if attempt.built and not failed and (self.options.stage or self.options.publish):
+            pushing = functools.partial(self.steps.push, attempt, outcome.row)
+            self.lanes.start("push", pushing, functools.partial(self._pushed, attempt))
+
+    def _pushed(self, attempt: Attempt, fault: Run | None) -> None:
+        if fault:
+            self._record(attempt, fault)
+        if attempt.staged:
+            self.ledger.record_staged(attempt.cell, attempt.staged)
+
+    def _record(self, attempt: Attempt, run: Run | None) -> None:
+        digest = attempt.built.config_digest if attempt.built else None
+        self.ledger.record(attempt.cell, digest and self.builder.name(attempt.cell, digest), digest, run)
+        if run:
+            self.runs[attempt.cell.id] = run
+
+
+def _log_name(cell: Cell, run: Run) -> str:
+    where = "".join(filter(str.isalnum, run.gpu or run.device)).lower()
+    where += f"-{run.driver}" if run.driver and run.driver.replace(".", "").isdigit() else ""
+    return f"{cell.id}.{where}{f'-x{run.gpu_count}' * (run.gpu_count > 1)}{'.error' * (run.status == 'error')}.log"

@@ -1,0 +1,34 @@
+"""What a run of the main job is asked to do."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from envbuild.images.builder import REPOSITORY
+from envbuild.records import Level
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str = "auto"
+    gpus: str | None = None
+    results: Path | None = None
+    locked: bool = False
+    rerun: bool = False
+    stage: str | None = None  # a repository to push the images to
+    source: str | None = None  # a repository to take them from, in place of building
+    publish: str | None = None  # a repository to publish those that pass in
+    level: Level = "certified"
+    key: str | None = None
+    smoke: bool = True
+    jobs: int | None = None
+    budget: int | None = None  # bytes that the run may add to the disk
+    repository: str = REPOSITORY  # the images' name in the engine
+
+    @property
+    def at_once(self) -> int:
+        """More than four builds wait for the disk, and each holds a wheel's file list in memory."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return self.jobs or min(4, cores or 1)

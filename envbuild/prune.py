@@ -1,0 +1,126 @@
+"""Finds what envbuild made and no longer needs, by the cache's own records and never by a name or label alone."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from envbuild import running
+from envbuild.engine import Engine, ImageInfo
+from envbuild.errors import MachineError
+from envbuild.files import cache_dir, read_record
+from envbuild.images.base import BASES
+from envbuild.images.blueprint import blueprints_folder, find_blueprint
+from envbuild.images.loader import Loader
+from envbuild.leftovers import Leftovers, find_leftovers, remove_path
+from envbuild.records import selects
+from envbuild.suite import cifar
+
+_OWN_TAG = re.compile(r"envbuild(-(base|bootstrap|bisect|probe|stage))?:.*")
+_HASH = "[0-9a-f]{64}"
+# The names that envbuild gives in each of its folders. The cache may have been put among other files.
+_HEAVY = {
+    "files": _HASH,
+    "partial": rf"{_HASH}(\.lock)?",
+    "layers": rf"{_HASH}\.tar(\.gz)?",
+    "bootstrap": r"[\w.-]+\.tar",
+}
+_LIGHT = {
+    "layers": rf"{_HASH}\.json|empty\.(json|tar\.gz)",
+    "bootstrap": r"[\w.-]+\.json",
+    "blueprints": rf"(base-|cell-)?{_HASH}\.json",
+    "wheel-info": rf"{_HASH}\.json",
+    "repodata": r"[0-9a-f]{8}\.(info\.json|json|lock|shards-cache-v\d+)|shards-v\d+",
+}
+_UNFINISHED = r"\..+\.[0-9a-f]{8}\.partial"
+
+
+@dataclass
+class Pruning:
+    leftovers: Leftovers
+    images: dict[str, list[str]] = field(default_factory=dict)  # by id, with the tags that go
+    files: dict[Path, int] = field(default_factory=dict)  # with their sizes
+    kept: dict[str, str] = field(default_factory=dict)  # images that were meant, with what holds them
+
+
+def find_unneeded(engine: Engine | None, everything: bool, only: Sequence[str]) -> Pruning:
+    """Bases stay unless `everything` goes: what apt gave on that day can't be had again."""
+    if running.others():
+        raise MachineError("another envbuild is using this cache", hint="run again when it has ended")
+    pruning = Pruning(find_leftovers(engine) if engine else Leftovers([], [], running.abandoned()))
+    own = Loader(engine).folder if engine else None
+    staying = [it.stem for it in blueprints_folder().glob("base-*.json")]
+    staying += [it.stem for it in (cache_dir() / "images").glob("*/*.json") if it.parent != own]
+    for record, image in _images(engine, own) if engine and own else ():
+        ours = [tag for tag in image.tags if _OWN_TAG.fullmatch(tag)] if image else []
+        if image and not everything and _is_current(image, ours, only):
+            staying.append(record.stem)
+        elif image and engine and (holder := _holder(engine, image, ours)):
+            pruning.kept[(*ours, image.id)[0]] = holder
+            staying.append(record.stem)
+        else:
+            pruning.files[record] = 0
+            pruning.images |= {image.id: ours} if image else {}
+    needed = set() if everything else _parts_of(staying)
+    for folder, pattern in [*_HEAVY.items(), *(_LIGHT.items() if everything else ())]:
+        for path in sorted((cache_dir() / folder).glob("*")):
+            if re.fullmatch(f"{pattern}|{_UNFINISHED}", path.name) and path.name.partition(".")[0] not in needed:
+                pruning.files[path] = _size(path)
+    return pruning
+
+
+def _images(engine: Engine, folder: Path) -> Iterator[tuple[Path, ImageInfo | None]]:
+    for record in sorted(folder.glob("*.json")):
+        noted = read_record(record) or _without_checksum(record)
+        yield record, engine.image(noted["id"]) if noted else None
+
+
+def _without_checksum(record: Path) -> dict[str, str] | None:
+    """As envbuild 0.1 wrote them."""
+    try:
+        found = json.loads(record.read_bytes())["id"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    return {"id": found} if re.fullmatch(f"sha256:{_HASH}", str(found)) else None
+
+
+def _is_current(image: ImageInfo, tags: Sequence[str], only: Sequence[str]) -> bool:
+    """A cell's image is superseded once the cell's own name has moved to a newer one."""
+    labels = image.config.get("Labels") or {}
+    if not (cell := labels.get("org.envbuild.cell")):
+        return any(tag.startswith(f"{BASES}:") for tag in tags)
+    return f"envbuild:{cell}" in tags and not (only and selects(only, cell, labels.get("org.envbuild.framework", "")))
+
+
+def _holder(engine: Engine, image: ImageInfo, ours: Sequence[str]) -> str | None:
+    if others := [tag for tag in image.tags if tag not in ours]:
+        return f"it is also named {others[0]}"
+    return "a container uses it" if engine.has_others_containers(image.id) else None
+
+
+def _parts_of(names: Sequence[str]) -> set[str]:
+    needed = {cifar.SHA256}
+    for blueprint in filter(None, map(find_blueprint, names)):
+        for layer in blueprint.layers:
+            needed |= {layer.key, *layer.sources}
+    return needed
+
+
+def _size(path: Path) -> int:
+    return sum(it.lstat().st_size for it in (path.rglob("*") if path.is_dir() else [path]))
+
+
+def prune(engine: Engine | None, pruning: Pruning) -> None:
+    if engine:
+        pruning.leftovers.remove(engine)
+        for image, tags in list(pruning.images.items()):
+            try:
+                for name in tags or [image]:
+                    engine.remove(name)
+            except MachineError as error:
+                pruning.kept[(*pruning.images.pop(image), image)[0]] = error.why
+    for path in (*pruning.leftovers.paths, *pruning.files):
+        remove_path(path)

@@ -1,0 +1,95 @@
+"""Marks this run as alive, so that another can tell what a killed one left behind from what is still in use."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import socket
+import threading
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from envbuild.files import cache_dir, fingerprint
+
+_guard = threading.Lock()
+_marks: dict[Path, tuple[str, FileLock]] = {}
+
+
+def _folder() -> Path:
+    folder = cache_dir() / "running"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def _family() -> str:
+    """Starts the name of each run that uses this cache. Of other runs on the same engine, nothing can be told."""
+    folder = _folder()
+    return fingerprint(socket.gethostname(), str(folder), folder.stat().st_ino)[:8]
+
+
+def name() -> str:
+    with _guard:
+        folder = _folder()
+        if folder not in _marks:
+            chosen = _family() + os.urandom(4).hex()
+            held = FileLock(folder / f"{chosen}.lock", thread_local=False)
+            held.acquire()
+            _marks[folder] = chosen, held
+        return _marks[folder][0]
+
+
+def mark() -> str:
+    """For one container or image of this run."""
+    return f"{name()}-{os.urandom(4).hex()}"
+
+
+def scratch() -> Path:
+    """A folder that goes when this run ends, or else when the next one starts."""
+    folder = _folder() / name()
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+def leave() -> None:
+    with _guard:
+        while _marks:
+            folder, (chosen, held) = _marks.popitem()
+            shutil.rmtree(folder / chosen, ignore_errors=True)
+            held.release()
+            with contextlib.suppress(OSError):
+                Path(held.lock_file).unlink()
+
+
+def _is_alive(run: str) -> bool:
+    path = _folder() / f"{run}.lock"
+    try:
+        if path.exists():
+            with FileLock(path, blocking=False):
+                pass
+    except Timeout:
+        return True
+    return False
+
+
+def has_ended(marked: str) -> bool:
+    run = marked.partition("-")[0]
+    return run.isalnum() and run.startswith(_family()) and not _is_alive(run)
+
+
+def others() -> list[str]:
+    """The other runs that are using this cache now."""
+    own = name()
+    return [path.stem for path in _folder().glob("*.lock") if path.stem != own and _is_alive(path.stem)]
+
+
+def abandoned() -> list[Path]:
+    """Scratch folders and marks, less any mark so new that its run may be about to take it."""
+    own = (_folder() / f"{name()}.lock").stat().st_mtime
+    found = []
+    for path in _folder().iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if (path.is_dir() or path.stat().st_mtime < own - 10) and not _is_alive(path.stem):
+                found.append(path)
+    return found
