@@ -19,7 +19,7 @@ from envbuild.leftovers import Leftovers, find_leftovers, remove_path
 from envbuild.records import selects
 from envbuild.suite import cifar
 
-_OWN_TAG = re.compile(r"envbuild(-(base|bootstrap|bisect|probe|stage))?:.*")
+_OTHER_TAGS = r"envbuild-base:[0-9a-f]{12}|envbuild-(bootstrap|probe|stage):.*"
 _HASH = "[0-9a-f]{64}"
 # The names that envbuild gives in each of its folders. The cache may have been put among other files.
 _HEAVY = {
@@ -32,6 +32,7 @@ _LIGHT = {
     "layers": rf"{_HASH}\.json|empty\.(json|tar\.gz)",
     "bootstrap": r"[\w.-]+\.json",
     "blueprints": rf"(base-|cell-)?{_HASH}\.json",
+    "budgets": rf"{_HASH}\.json",
     "wheel-info": rf"{_HASH}\.json",
     "repodata": r"[0-9a-f]{8}\.(info\.json|json|lock|shards-cache-v\d+)|shards-v\d+",
 }
@@ -42,6 +43,7 @@ _UNFINISHED = r"\..+\.[0-9a-f]{8}\.partial"
 class Pruning:
     leftovers: Leftovers
     images: dict[str, list[str]] = field(default_factory=dict)  # by id, with the tags that go
+    records: dict[Path, str | None] = field(default_factory=dict)  # the cache's notes on those, with the id
     files: dict[Path, int] = field(default_factory=dict)  # with their sizes
     kept: dict[str, str] = field(default_factory=dict)  # images that were meant, with what holds them
 
@@ -55,14 +57,14 @@ def find_unneeded(engine: Engine | None, everything: bool, only: Sequence[str]) 
     staying = [it.stem for it in blueprints_folder().glob("base-*.json")]
     staying += [it.stem for it in (cache_dir() / "images").glob("*/*.json") if it.parent != own]
     for record, image in _images(engine, own) if engine and own else ():
-        ours = [tag for tag in image.tags if _OWN_TAG.fullmatch(tag)] if image else []
+        ours = _own_tags(image) if image else []
         if image and not everything and _is_current(image, ours, only):
             staying.append(record.stem)
         elif image and engine and (holder := _holder(engine, image, ours)):
             pruning.kept[(*ours, image.id)[0]] = holder
             staying.append(record.stem)
         else:
-            pruning.files[record] = 0
+            pruning.records[record] = image.id if image else None
             pruning.images |= {image.id: ours} if image else {}
     needed = set() if everything else _parts_of(staying)
     for folder, pattern in [*_HEAVY.items(), *(_LIGHT.items() if everything else ())]:
@@ -85,6 +87,12 @@ def _without_checksum(record: Path) -> dict[str, str] | None:
     except (OSError, ValueError, KeyError, TypeError):
         return None
     return {"id": found} if re.fullmatch(f"sha256:{_HASH}", str(found)) else None
+
+
+def _own_tags(image: ImageInfo) -> list[str]:
+    cell = (image.config.get("Labels") or {}).get("org.envbuild.cell")
+    pattern = rf"envbuild(-bisect)?:{re.escape(cell)}(-[0-9a-f]{{12}})?" if cell else _OTHER_TAGS
+    return [tag for tag in image.tags if re.fullmatch(pattern, tag)]
 
 
 def _is_current(image: ImageInfo, tags: Sequence[str], only: Sequence[str]) -> bool:
@@ -122,5 +130,6 @@ def prune(engine: Engine | None, pruning: Pruning) -> None:
                     engine.remove(name)
             except MachineError as error:
                 pruning.kept[(*pruning.images.pop(image), image)[0]] = error.why
-    for path in (*pruning.leftovers.paths, *pruning.files):
+                pruning.records = {path: it for path, it in pruning.records.items() if it != image}
+    for path in (*pruning.leftovers.paths, *pruning.records, *pruning.files):
         remove_path(path)

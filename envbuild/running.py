@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import socket
 import threading
@@ -90,6 +91,7 @@ def abandoned() -> list[Path]:
     found = []
     for path in _folder().iterdir():
         with contextlib.suppress(FileNotFoundError):
-            if (path.is_dir() or path.stat().st_mtime < own - 10) and not _is_alive(path.stem):
+            ours = re.fullmatch(r"[0-9a-f]{16}(\.lock)?", path.name)
+            if ours and (path.is_dir() or path.stat().st_mtime < own - 10) and not _is_alive(path.stem):
                 found.append(path)
     return found

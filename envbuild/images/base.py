@@ -50,8 +50,22 @@ class Bases:
     def check_means(self, image: Image) -> None:
         """Raises if it is plain that this base can't be made here."""
         suite, stamp = image.base.removeprefix(BOOTSTRAP), self.lock.refreshed.get(image.base)
-        if not self.blueprint(image) and suite != image.base and not bootstrap.can_bootstrap(suite, stamp):
+        if self.blueprint(image):
+            return
+        if suite != image.base and not bootstrap.can_bootstrap(suite, stamp):
             raise bootstrap.no_mmdebstrap(suite)
+        self._check_offline(image)
+
+    def _check_offline(self, image: Image) -> None:
+        if not self.offline:
+            return
+        if image.base.startswith(BOOTSTRAP):
+            at_hand = bootstrap.is_cached(image.base.removeprefix(BOOTSTRAP), self.lock.refreshed.get(image.base))
+        else:
+            at_hand = self.engine.image(render.parent_of(image, self.lock)) is not None
+        if image.compilers or image.apt or not at_hand:
+            why = "it is not in the cache, and making it needs the network"
+            raise MachineError(f"can't make the base from {image.base}", why, "run once without --offline")
 
     def get(self, image: Image, log: IO[bytes]) -> tuple[Blueprint, Built]:
         """Tried once in a run."""
@@ -89,17 +103,16 @@ class Bases:
 
     def _parent(self, image: Image, log: IO[bytes]) -> str:
         parent, suite = render.parent_of(image, self.lock), image.base.removeprefix(BOOTSTRAP)
-        stamp, bootstrapped = self.lock.refreshed.get(image.base), suite != image.base
-        at_hand = bootstrap.is_cached(suite, stamp) if bootstrapped else self.engine.image(parent) is not None
-        if self.offline and (image.compilers or image.apt or not at_hand):
-            why = "it is not in the cache, and making it needs the network"
-            raise MachineError(f"can't make the base from {image.base}", why, "run once without --offline")
-        if bootstrapped:
-            self.loader.load(parent, [keep_blocks(chunks(bootstrap.rootfs(suite, log, stamp)))], {"Cmd": ["bash"]})
-        elif not at_hand and self.lock.bases[image.base].local:
+        self._check_offline(image)
+        if suite != image.base:
+            rootfs = bootstrap.rootfs(suite, log, self.lock.refreshed.get(image.base))
+            self.loader.load(parent, [keep_blocks(chunks(rootfs))], {"Cmd": ["bash"]})
+        elif self.engine.image(parent):
+            pass
+        elif self.lock.bases[image.base].local:
             hint = "put it in a registry, or take the present one with `envbuild lock --update base`"
             raise MachineError(f"this engine lacks the local image that {image.base} was locked to", hint=hint)
-        elif not at_hand:
+        else:
             self.engine.pull(parent)
         return parent
 

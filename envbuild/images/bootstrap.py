@@ -23,12 +23,15 @@ def _path(suite: str, stamp: str | None) -> Path:
 
 
 def is_cached(suite: str, stamp: str | None = None) -> bool:
+    """One with no checksum, as envbuild 0.1 left it, will do where no other can be made."""
     path = _path(suite, stamp)
+    if not path.with_suffix(".json").exists() and not shutil.which("mmdebstrap"):
+        return path.exists()
     return path.exists() and read_record(path.with_suffix(".json")) == sha256_file(path)
 
 
 def can_bootstrap(suite: str, stamp: str | None = None) -> bool:
-    return _path(suite, stamp).exists() or shutil.which("mmdebstrap") is not None
+    return shutil.which("mmdebstrap") is not None or is_cached(suite, stamp)
 
 
 def no_mmdebstrap(suite: str) -> MachineError:

@@ -55,7 +55,8 @@ class Loader:
 
     def look_again(self) -> None:
         ids, records = self.engine.image_ids(), map(read_record, self.folder.glob("*.json"))
-        self._present = {it["id"]: Built(**it) for it in records if it and it["id"] in ids}
+        known = [*(self._present or {}).values(), *(Built(**it) for it in records if it)]
+        self._present = {built.id: built for built in known if built.id in ids}
 
     @property
     def present(self) -> dict[str, Built]:

@@ -131,6 +131,7 @@ def install(files: Mapping[LockedFile, Path], folder: Path, prefix: str) -> None
                 alternative_target_prefix=prefix,
             )
             asyncio.run(installing)
-        except (exceptions.ExtractError, exceptions.InstallerError, exceptions.IoError) as error:
-            kind = MachineError if re.search("No space left|quota", str(error)) else BuildError
+        except (exceptions.ExtractError, exceptions.InstallerError, exceptions.IoError, OSError) as error:
+            of_the_host = getattr(error, "errno", None) or re.search("No space left|quota", str(error))
+            kind = MachineError if of_the_host else BuildError
             raise kind("can't install Python's conda packages", str(error)) from error

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
@@ -28,23 +29,27 @@ class Fetcher:
         self.store, self.uv, self.progress = store, uv, progress
         self._pool = ThreadPoolExecutor(AT_ONCE)
         self._futures: dict[str, Future[None]] = {}
+        self._jobs: dict[str, Callable[[], None]] = {}
         self._locating = threading.Lock()
 
     def request(self, files: Sequence[LockedFile], stack: Stack, python: Ver, glibc: Ver) -> None:
         question = Question((), python, glibc, stack.build.index, dependencies=False)
         for file in files:
             if file.sha256 not in self._futures:
-                self._futures[file.sha256] = self._pool.submit(self._fetch, file, files, question)
+                self._jobs[file.sha256] = functools.partial(self._fetch, file, files, question)
+                self._futures[file.sha256] = self._pool.submit(self._jobs[file.sha256])
 
     def wait(self, files: Sequence[LockedFile]) -> None:
         for file in files:
             self._futures[file.sha256].result()
+            if not self.store.path(file.sha256).exists():  # another run has dropped it since
+                self._jobs[file.sha256]()
 
-    def drop(self, file: LockedFile) -> None:
+    def drop(self, sha256: str) -> None:
         """Take a file out of the cache, once any download of it has ended."""
-        if (future := self._futures.pop(file.sha256, None)) and not future.cancel():
+        if (future := self._futures.pop(sha256, None)) and not future.cancel():
             future.exception()
-        self.store.drop(file.sha256)
+        self.store.drop(sha256)
 
     def close(self) -> None:
         self.store.http.stopped.set()

@@ -39,7 +39,7 @@ class Store:
                 self._verified.add(sha256)
             else:
                 path.unlink(missing_ok=True)
-        return sha256 in self._verified
+        return sha256 in self._verified and path.exists()
 
     def drop(self, sha256: str) -> None:
         self._verified.discard(sha256)

@@ -51,10 +51,9 @@ class Summary:
 
 def build_matrix(workspace: Workspace, options: Options, progress: Progress) -> Summary:
     with _set_up(workspace, options, progress, dry=False) as (steps, fetcher):
-        ledger, survey = steps.ledger, Survey(steps, workspace.allowed)
-        survey.check_means()
+        ledger = steps.ledger
         job = Job(steps, fetcher, (ledger.path.parent if options.results else workspace.project.state) / "logs")
-        job.run(survey)
+        job.run(workspace.allowed)
         ledger.write()
         outcomes = [ledger.outcomes[cell.id] for cell in workspace.selected]
         attempts = [job.runs[cell.id] for cell in workspace.allowed if cell.id in job.runs]

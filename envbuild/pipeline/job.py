@@ -11,13 +11,13 @@ from envbuild import running
 from envbuild.errors import MachineError
 from envbuild.evidence import Run
 from envbuild.files import cache_dir, human_size
-from envbuild.images.builder import find_cell_blueprint
 from envbuild.images.disk import check_disk
 from envbuild.images.packages import package_layers
 from envbuild.images.sharing import spread_order
 from envbuild.leftovers import find_leftovers
 from envbuild.lock.file import python_of
 from envbuild.net.fetch import Fetcher
+from envbuild.pipeline.budget import Budget
 from envbuild.pipeline.lanes import Lanes
 from envbuild.pipeline.steps import Attempt, Steps
 from envbuild.pipeline.survey import Survey
@@ -37,12 +37,18 @@ class Job:
         self.lock, self.engine = self.builder.lock, self.builder.engine
         on_gpus = max(steps.device.count, self.options.at_once)
         self.lanes = Lanes({"build": self.options.at_once, "test": on_gpus, "push": self.options.at_once})
+        self.budget = Budget(self.builder, fetcher, self.ledger.path)
         self.runs: dict[str, Run] = {}  # what this invocation found or reused for each cell
         self.reused = 0
         self.dropped: set[str] = set()
 
-    def run(self, survey: Survey) -> None:
+    def run(self, cells: Sequence[Cell]) -> None:
         self.logs.mkdir(parents=True, exist_ok=True)
+        if self.options.budget:
+            with self._building():
+                self.budget.drop([cell for cell in cells if cell.id not in self.ledger.workspace.faults])
+        survey = Survey(self.steps, cells)
+        survey.check_means()
         try:
             if survey.batches:
                 self._announce(survey)
@@ -54,6 +60,7 @@ class Job:
             for batch, following in zip(survey.batches, [*survey.batches[1:], []], strict=False):
                 self._run_batch(survey, batch, following)
             self.lanes.finish()
+            self.budget.close()
         except BaseException:
             self._abandon()
             raise
@@ -74,6 +81,10 @@ class Job:
         with contextlib.suppress(MachineError, OSError):
             find_leftovers(self.engine, lambda mark: mark.startswith(running.name())).remove(self.engine)
 
+    def _building(self) -> contextlib.AbstractContextManager[bool]:
+        """One process at a time, since a load leaves out the layers that other images hold."""
+        return alone(cache_dir() / "build.lock", self.progress, "building")
+
     def _draft(self, cell: Cell) -> Path:
         draft = self.logs / f"{cell.id}.running.log"
         draft.unlink(missing_ok=True)
@@ -85,30 +96,21 @@ class Job:
         for cell in cells:
             files = [file for each in package_layers(self.lock, cell.id).values() for file in each]
             self.fetcher.request(files, cell.chosen, python_of(files), glibc_of(cell))
-        building = functools.partial(alone, cache_dir() / "build.lock", self.progress, "building")
-        with building() as waited:
+        with self._building() as waited:
             if waited:  # that run may have been killed
                 find_leftovers(self.engine).remove(self.engine)
             self.builder.loader.look_again()
+            found = {cell.id: self.builder.find(cell) for cell in cells}  # another run may have built some since
+            if self.options.budget:
+                self.budget.bring([cell for cell in cells if not found[cell.id]], survey.estimator.absent)
             for cell in cells:
-                self._start(Attempt(cell, self._draft(cell), self.builder.find(cell)))
+                self._start(Attempt(cell, self._draft(cell), found[cell.id]))
             self.lanes.finish("build")
             self.builder.release(but_for=following)
         if following:
             self.lanes.finish()
-            with building():
-                self._drop(survey, batch, following)
-
-    def _drop(self, survey: Survey, batch: Sequence[Cell], following: Sequence[Cell]) -> None:
-        """Only what this run brought, and the next batch doesn't need."""
-        needed = {file for cell in following for file in self.lock.files_of(cell.id)}
-        kept = {layer.key for cell in following for layer in package_layers(self.lock, cell.id)} | survey.kept_before
-        for cell in batch:
-            if blueprint := find_cell_blueprint(cell, self.lock):
-                self.builder.drop(cell, blueprint, kept)
-                self.dropped.add(cell.id)
-            for file in survey.estimator.absent.intersection(self.lock.files_of(cell.id)) - needed:
-                self.fetcher.drop(file)
+            with self._building():
+                self.dropped.update(self.budget.drop(batch, following))
 
     def _start(self, attempt: Attempt) -> None:
         if not attempt.built:  # on this thread, where an interrupt reaches mmdebstrap and apt

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from envbuild.evidence import Run, still_standing
 from envbuild.files import fingerprint
-from envbuild.images.builder import recipe_of
+from envbuild.images.builder import find_cell_blueprint, recipe_of
 from envbuild.images.render import parent_of
 from envbuild.lock.state import is_current, needs_digest
 from envbuild.records import Contents, Row, StoredFile
@@ -50,9 +50,14 @@ class Ledger:
         outcome = Outcome(cell, overruled=self.workspace.overruled(cell))
         if stored and not cell.reasons and (standard := self.standard(cell)):
             runs = tuple(run for run in stored.runs if run.standard == standard)
-            if runs:
+            if runs or self._is_present_image(cell, stored):
                 return replace(self._described(outcome), runs=runs, image=stored.image, staged=stored.staged)
         return outcome
+
+    def _is_present_image(self, cell: Cell, stored: Row) -> bool:
+        """For one that was built and not tested."""
+        blueprint = find_cell_blueprint(cell, self.lock) if stored.image and not stored.runs else None
+        return bool(blueprint and stored.image and stored.image.endswith(f"-{blueprint.config_digest[7:19]}"))
 
     def _described(self, outcome: Outcome) -> Outcome:
         """With what a certificate needs, so that publishing takes neither the matrix nor the lock."""

@@ -117,7 +117,7 @@ class Steps:
                 with reserved(plan.device, self.device, self.progress) as device:
                     title = f"test {cell.id} on {device}"
                     run = run_in_image(self.engine, candidate, replace(plan, device=device), log, self.progress, title)
-                attempt.run = run.model_copy(update={"inputs": inputs})
+                attempt.run = run.model_copy(update={"inputs": None if _may_be_the_hosts_doing(run, plan) else inputs})
         return attempt
 
     def push(self, attempt: Attempt, row: Row) -> Run | None:
@@ -129,12 +129,18 @@ class Steps:
                 if self.staging and self.options.stage:
                     recipe = recipe_of(cell, self.builder.lock)
                     attempt.staged = self.staging.put(cell.id, recipe, built.config_digest, row.image)
-                if self.publisher:
+                if self.publisher and not (attempt.run and attempt.run.error):
                     with contextlib.suppress(RefusedError):  # the end of the run tells why
                         self.publisher.put(row.model_copy(update={"staged": attempt.staged or row.staged}))
         except MachineError as error:
             return Run(device=self.device.kind, error=_fault(error))
         return None
+
+
+def _may_be_the_hosts_doing(run: Run, plan: Plan) -> bool:
+    """Such a failure counts, but is run again next time: the host may have had other work that took the room."""
+    killed = not plan.settings.memory and any("OOM kill" in check.detail for check in run.failures)
+    return killed or any(finding.cause == "disk-full" for finding in run.diagnosis)
 
 
 def _fault(error: EnvbuildError) -> str:

@@ -11,7 +11,6 @@ from envbuild.evidence import Run
 from envbuild.files import human_size
 from envbuild.images.builder import find_cell_blueprint, recipe_of
 from envbuild.images.disk import DiskNeeds, Estimator
-from envbuild.images.layers import layers_folder
 from envbuild.images.loader import Built
 from envbuild.pipeline.steps import Steps
 from envbuild.records import reaches
@@ -36,7 +35,6 @@ class Survey:
                 unbuilt.append(cell)
         self.estimator = Estimator(self.lock, unbuilt, builder.loader, options.at_once)
         self.batches = self.estimator.batches(unbuilt, options.budget)
-        self.kept_before = {path.name.partition(".")[0] for path in layers_folder().glob("*.tar.gz")}
 
     @functools.cached_property
     def needs(self) -> list[DiskNeeds]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import datetime
-import itertools
 import os
 import re
 import subprocess
@@ -26,7 +25,7 @@ from envbuild.suite.verdict import make_run, parse_report
 ROOT = "/envbuild-suite"
 NAMELESS = "54321:54321"  # a uid that no image has a name or a home for
 _LONGEST_REPORT = 1 << 20
-_FULL_DISK = re.compile(rb"No space left on device|Disk quota exceeded")
+_FULL_DISK = re.compile("No space left on device|Disk quota exceeded|No usable temporary directory")
 
 
 @dataclass(frozen=True)
@@ -75,17 +74,15 @@ def run_in_image(engine: Engine, image: Candidate, plan: Plan, log: IO[bytes], p
         start = log.tell()
         ending = container.follow(plan.seconds, reports.feed, log)
     run = make_run(plan, reports.checks, ending, image.config_digest)
-    return concluded(_unless_the_disk_filled(run, log, start), log, start)
+    return concluded(_unless_the_disk_filled(run), log, start)
 
 
-def _unless_the_disk_filled(run: Run, log: IO[bytes], start: int) -> Run:
-    """Checks that failed beside a full disk say nothing about the image, and must not stand as its result."""
-    log.seek(start)
-    lines = itertools.chain((check.detail.encode() for check in run.failures), log)
-    if not run.failures or not any(_FULL_DISK.search(line) and b"shm" not in line for line in lines):
+def _unless_the_disk_filled(run: Run) -> Run:
+    """If each check that failed gives a full disk as its cause, the run says nothing about the image."""
+    if not run.failures or not all(_FULL_DISK.search(it.detail) and "shm" not in it.detail for it in run.failures):
         return run
-    passed = tuple(check for check in run.checks if not check.blocks)
-    return run.model_copy(update={"checks": passed, "error": "the engine's disk filled up while the suite ran"})
+    error = f"the engine's disk filled up while the suite ran: {run.failures[0].detail}"
+    return run.model_copy(update={"checks": tuple(it for it in run.checks if not it.blocks), "error": error})
 
 
 def run_here(python: str, plan: Plan, log: IO[bytes], progress: Progress, title: str) -> Run:

@@ -3,16 +3,17 @@
 import json
 import random
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 
 from envbuild.engine import Engine
 from envbuild.files import cache_dir
-from envbuild.images import disk
 from envbuild.images.layers import Layer
 from envbuild.net.http import Http
 from envbuild.net.uv import Uv
+from tests.support.command import Said
 from tests.support.engine import run
 from tests.support.evidence import client
 from tests.support.registry import derive
@@ -43,7 +44,8 @@ def test_another_cudnn_costs_that_cudnn(matrix, build, engine, mocks, repo, monk
     plan = build("--no-smoke", "--dry-run").json["dry_run"]
     assert plan["download_bytes"] == len(mocks.files[name])
     assert {it["id"]: it["build"] for it in plan["cells"]} == {CELL("9.10.2"): False, CELL("9.13.1"): True}
-    said = build("--no-smoke", "--stage", repo)
+    build("--no-smoke", "--stage", repo, "--only", CELL("9.13.1"))
+    said = Said(0, Path(".envbuild/results.json").read_text(), "")
     assert set(said.statuses.values()) == {"planned"} and all(cell["staged"] for cell in said.cells.values())
     new = [size for digest, size in blobs(repo).items() if digest not in before]
     assert len(new) == 2 and sum(new) < 100_000  # cuDNN, and the loader's cache
@@ -86,17 +88,17 @@ def test_offline_works_from_the_cache_and_names_what_it_lacks(matrix, build, eng
 
 
 def test_a_matrix_larger_than_its_budget_is_published_in_batches(
-    envbuild, matrix, build, engine, mocks, repo, monkeypatch
+    envbuild, start, matrix, build, engine, mocks, repo, monkeypatch
 ):
-    monkeypatch.setattr(disk, "DERIVED", 10**9)
     filename = mocks.add("bulky", "1.0", {"bulky.bin": random.Random(0).randbytes(9_000_000)})
     matrix(f'[[override]]\ncudnn = "9.10"\npackages = ["bulky"]\n{QUICK}', cudnn='["auto", "9.13"]')
     engine.remove_cells()
-    assert "alone needs about" in build("--disk-budget", "1g", code=2).err
+    assert "alone needs about" in build("--disk-budget", "100m", code=2).err
     alone = build("--dry-run", "--only", CELL("9.10.2")).json["dry_run"]["disk_bytes"]
-    options = ["--disk-budget", alone + 10**8, "--publish", repo, *PUBLISHED]
+    options = ["--disk-budget", alone + 10**7, "--publish", repo, *PUBLISHED]
     assert build(*options, "--dry-run").json["dry_run"]["batches"] == [[CELL("9.10.2")], [CELL("9.13.1")]]
-    said = build(*options)
+    start("matrix", "--build", "--device", "cpu", *options).until("test ").send(signal.SIGKILL).end(-signal.SIGKILL)
+    said = build(*options)  # what the killed run brought still counts as its own
     assert set(said.statuses.values()) == {"verified"}
     assert [bool(it["tags"]) for it in said.json["published"]] == [True, True]
     assert said.err.index(f"push {CELL('9.10.2')}") < said.err.index(f"load {CELL('9.13.1')}")
@@ -133,11 +135,12 @@ def test_prune_removes_only_what_envbuild_made(envbuild, matrix, build, engine, 
     cache = shutil.copytree(cache_dir(), tmp_path / "cache", ignore=shutil.ignore_patterns("images"))
     monkeypatch.setenv("ENVBUILD_CACHE", str(cache))
     old, named, used, current = map(image, ["old", "named", "used", "current"])
-    Engine().tag(named, "mine:1")
+    Engine().tag(named, "envbuild:known-good")
     derive(engine.client, "envbuild:lookalike", "true")
     container = engine.client.containers.create(used, ["true"])
-    strangers = [cache / "notes.txt", cache / "files/notes.txt"]
+    strangers = [cache / "notes.txt", cache / "files/notes.txt", cache / "running/mine/notes.txt"]
     for path in strangers:
+        path.parent.mkdir(exist_ok=True)
         path.write_text("mine")
     before = tags()
     try:
@@ -152,10 +155,16 @@ def test_prune_removes_only_what_envbuild_made(envbuild, matrix, build, engine, 
         envbuild("prune", "--all")
     finally:
         container.remove()
-    assert {named, used, "mine:1", "envbuild:lookalike", "plain:latest"} <= tags() and current not in tags()
+    assert {
+        named,
+        used,
+        "envbuild:known-good",
+        "envbuild:lookalike",
+        "plain:latest",
+    } <= tags() and current not in tags()
     assert all(path.exists() for path in strangers)
     assert sum(path.stat().st_size for path in cache.rglob("*") if path.is_file()) < 1_000_000
-    engine.client.images.remove("mine:1")
+    engine.client.images.remove("envbuild:known-good")
 
 
 def test_prune_keeps_off_a_cache_that_is_in_use(envbuild, matrix, start):

@@ -145,6 +145,9 @@ def test_checks_that_fail_for_lack_of_disk_are_an_error_and_are_run_again(build,
     adapter.write_text(f"{adapter.read_text()}\nTorch.trainer = lambda *_: open('/dev/full', 'wb', 0).write(b'x')\n")
     assert "disk filled up" in build(code=3).run["error"]
     assert "\ntest " in build(code=3).err
+    adapter.write_text(f"{adapter.read_text()}\nTorch.compile_kernel = lambda *_: 1 / 0\n")
+    assert "compile" in build(code=1).failures  # the disk excuses no other failure
+    assert "\ntest " in build(code=1).err
 
 
 @pytest.mark.parametrize("step", heavy("load ", "finish ", "test "))

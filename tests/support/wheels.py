@@ -20,7 +20,8 @@ def wheel(name, version, files=None, requires=(), tag="py3-none-any", entry_poin
         **({f"{stem}.dist-info/entry_points.txt": entry_points} if entry_points else {}),
     }
     files = {path: content.encode() if isinstance(content, str) else content for path, content in files.items()}
-    record = [f"{path},sha256={record_hash(content)},{len(content)}\n" for path, content in files.items()]
+    quoted = {path: f'"{path}"' if "," in path else path for path in files}
+    record = [f"{quoted[path]},sha256={record_hash(content)},{len(content)}\n" for path, content in files.items()]
     files[f"{stem}.dist-info/RECORD"] = "".join([*record, f"{stem}.dist-info/RECORD,,\n"]).encode()
     out = io.BytesIO()
     limit = 0 if zip64 else zipfile.ZIP64_LIMIT  # with none, the directory takes zip64's form too
