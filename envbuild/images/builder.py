@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 from envbuild.engine import Engine
@@ -12,11 +14,11 @@ from envbuild.images.base import Bases, base_key
 from envbuild.images.blueprint import Blueprint, find_blueprint
 from envbuild.images.finishing import Finisher, scripts_version
 from envbuild.images.layers import LAYOUT, Layer, empty_layer
-from envbuild.images.loader import Built, Loader, stage_name
+from envbuild.images.loader import NOTHING, Below, Built, Loader, stage_name
 from envbuild.images.packages import keep_python, package_layers
-from envbuild.images.sharing import Stack, cuts, forks
+from envbuild.images.sharing import LOADS_AT_ONCE, Stack, cuts, forks
 from envbuild.lock.file import Lock, LockedFile
-from envbuild.progress import Progress
+from envbuild.progress import Advance, Progress
 from envbuild.solver.model import Cell
 from envbuild.turns import Turns
 
@@ -100,10 +102,7 @@ class Builder:
         self.finisher.check_glibc(image.base, built, self.lock.wheels_of(cell.id))
         size = sum(layer.estimate for layer in self.loader.missing([*base.layers, *stack[1:]]))
         with self.progress.step(f"load {cell.id} (up to {human_size(size)} new)", size) as advance:
-            for part in cuts(stack, self._forks):
-                with self._turns[part]:
-                    if part not in self._stages:
-                        self._stages[part] = self.loader.stage([*base.layers, *part[1:]], base.config, advance)
+            self._stack_up(base, stack, advance)
         with self.progress.step(f"finish {cell.id}"):
             layers = [*base.layers, *stack[1:], *self.finisher.layers(cell, self._stages[stack], log)]
             config = self._settings(cell, base, log)
@@ -112,6 +111,28 @@ class Builder:
             self._prepare(layer)
         Blueprint.of(layers, config).save(_key(cell, self.lock, base))
         return built
+
+    def _stack_up(self, base: Blueprint, stack: Stack, advance: Advance) -> None:
+        """Each part is sent while the engine unpacks the one below."""
+        failed = threading.Event()
+
+        def load(part: Stack, below: Below) -> None:
+            try:
+                if failed.is_set():
+                    below.wait()
+                with self._turns[part]:
+                    if part not in self._stages:
+                        self._stages[part] = self.loader.stage([*base.layers, *part[1:]], base.config, advance, below)
+                below.wait()
+            except BaseException:
+                failed.set()
+                raise
+
+        below = NOTHING
+        with ThreadPoolExecutor(LOADS_AT_ONCE) as pool:
+            for part in cuts(stack, self._forks):
+                below = Below(len(base.layers) + len(part) - 1, pool.submit(load, part, below).result)
+        below.wait()
 
     def _prepare(self, layer: Layer) -> None:
         if files := self._files.get(layer):

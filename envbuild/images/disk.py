@@ -13,7 +13,7 @@ from envbuild.images.base import base_key
 from envbuild.images.blueprint import find_blueprint
 from envbuild.images.builder import stack_of
 from envbuild.images.loader import Loader
-from envbuild.images.sharing import LARGE_LOAD, Stack, sharing_order
+from envbuild.images.sharing import LARGE_LOAD, LOADS_AT_ONCE, Stack, sharing_order
 from envbuild.lock.file import Lock
 from envbuild.net.store import Store
 from envbuild.solver.model import Cell
@@ -62,8 +62,10 @@ class Estimator:
         if self.twice:  # the containerd store keeps each distinct layer as a file too
             extra = sum(layer.estimate for layer in set(new)) + bases + DERIVED * len(cells)
         else:  # the other holds each load twice until it ends
-            load = min(layers, LARGE_LOAD + max((layer.estimate for layer in new), default=0))
-            extra = load * min(self.jobs, len(cells))
+            largest = sorted((layer.estimate for layer in new), reverse=True)[
+                : LOADS_AT_ONCE * min(self.jobs, len(cells))
+            ]
+            extra = min(layers, sum(LARGE_LOAD + size for size in largest))
         return DiskNeeds(downloads, downloads + bases + DERIVED * len(cells), layers + extra, shares)
 
     def batches(self, cells: Sequence[Cell], budget: int | None) -> list[list[Cell]]:

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from envbuild import running
 from envbuild.engine import OWNER_LABEL, Engine
@@ -28,6 +28,16 @@ class Built:
     config_digest: str
     layers: list[str]
     tags: Sequence[str] = ()  # when it was found
+
+
+class Below(NamedTuple):
+    """The lowest layers of an image, which another load is bringing."""
+
+    height: int
+    wait: Callable[[], object]
+
+
+NOTHING = Below(0, lambda: None)
 
 
 def stage_name() -> str:
@@ -81,10 +91,15 @@ class Loader:
         return [layer for layer in layers if not (known := layer.digests) or known.digest not in held]
 
     def load(
-        self, tag: str, layers: Sequence[Layer], config: Mapping[str, Any], advance: Advance = lambda count: None
+        self,
+        tag: str,
+        layers: Sequence[Layer],
+        config: Mapping[str, Any],
+        advance: Advance = lambda count: None,
+        below: Below = NOTHING,
     ) -> Built:
         made: list[Blueprint] = []
-        self.engine.load(_counted(archive(self._entries(tag, layers, config, made)), advance))
+        self.engine.load(_counted(archive(self._entries(tag, layers, config, below, made)), advance))
         image = self.engine.image(tag)
         if not made or image is None or image.layers != made[0].diff_ids:
             raise MachineError(f"the engine did not keep {tag} as it was sent", hint="run again")
@@ -93,10 +108,16 @@ class Loader:
             write_record(self.record(built.config_digest), asdict(built))
         return built
 
-    def stage(self, layers: Sequence[Layer], config: Mapping[str, Any], advance: Advance = lambda count: None) -> Built:
+    def stage(
+        self,
+        layers: Sequence[Layer],
+        config: Mapping[str, Any],
+        advance: Advance = lambda count: None,
+        below: Below = NOTHING,
+    ) -> Built:
         """An image that is only scaffolding, labelled as this run's."""
         labels = {**(config.get("Labels") or {}), OWNER_LABEL: running.mark()}
-        return self.load(stage_name(), layers, {**config, "Labels": labels}, advance)
+        return self.load(stage_name(), layers, {**config, "Labels": labels}, advance, below)
 
     def remove(self, built: Built) -> None:
         """An image that has one name."""
@@ -104,16 +125,18 @@ class Loader:
         self.engine.discard(built.id)
 
     def _entries(
-        self, tag: str, layers: Sequence[Layer], config: Mapping[str, Any], made: list[Blueprint]
+        self, tag: str, layers: Sequence[Layer], config: Mapping[str, Any], below: Below, made: list[Blueprint]
     ) -> Iterator[Entry]:
         """One archive in both Docker's layout and OCI's. The manifests come last, when every digest is known.
 
         Layers go uncompressed: both stores inflate more slowly than this process does, and again for each stack.
         """
-        for layer in dict.fromkeys(self.missing(layers)):
+        missing = self.missing(layers)
+        for layer in dict.fromkeys(it for it in layers[below.height :] if it in missing):
             self.prepare(layer)
             size, blocks = layer.plain()
             yield Entry(f"{layer.key}.tar", size, lambda blocks=blocks: blocks)  # type: ignore[misc]
+        below.wait()  # an engine unpacks nothing before the archive ends
         blueprint = Blueprint.of(layers, config)
         yield Entry.of_bytes("config.json", blueprint.document)
         names = [f"{layer.key}.tar" for layer in layers]

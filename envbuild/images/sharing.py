@@ -11,6 +11,7 @@ from envbuild.images.layers import Layer
 Stack = tuple[Layer, ...]  # from the bottom; the first stands for the base
 # The overlay2 store holds a whole load twice until it ends, so a load is cut once it is this large.
 LARGE_LOAD = 700_000_000
+LOADS_AT_ONCE = 2  # for each cell that is being built
 
 
 def sharing_order(stacks: Mapping[str, Stack]) -> list[str]:
