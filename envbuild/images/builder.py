@@ -137,9 +137,10 @@ class Builder:
     def _prepare(self, layer: Layer) -> None:
         if files := self._files.get(layer):
             self.wait_for(files)
-            with self._turns[layer]:
-                if not layer.wheels and not layer.is_kept():
-                    keep_python(files)
+            if not layer.wheels:
+                with self._turns["python"]:  # one at a time, for the sake of memory
+                    if not layer.is_kept():
+                        keep_python(files)
 
     def _settings(self, cell: Cell, base: Blueprint, log: IO[bytes]) -> Mapping[str, Any]:
         """The cell's Dockerfile changes no file, so it is built on an empty image with the base's settings."""

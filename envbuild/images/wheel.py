@@ -141,7 +141,7 @@ def _inflated(path: Path, member: zipfile.ZipInfo) -> Iterator[bytes]:
         return
     inflater = isal_zlib.decompressobj(-15)
     for block in _raw(path, member):
-        while data := inflater.decompress(block, 4 * CHUNK):
+        while data := inflater.decompress(block, 2 * CHUNK):
             yield data
             block = inflater.unconsumed_tail
     yield inflater.flush()

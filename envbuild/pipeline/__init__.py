@@ -18,6 +18,7 @@ from envbuild.leftovers import find_leftovers
 from envbuild.net.fetch import Fetcher
 from envbuild.net.uv import Uv
 from envbuild.pipeline.job import Job
+from envbuild.pipeline.lanes import share_one_heap
 from envbuild.pipeline.ledger import Ledger
 from envbuild.pipeline.options import Options
 from envbuild.pipeline.steps import Steps
@@ -82,6 +83,7 @@ def forecast(workspace: Workspace, options: Options, progress: Progress) -> tupl
 @contextlib.contextmanager
 def _set_up(workspace: Workspace, options: Options, progress: Progress, dry: bool) -> Iterator[tuple[Steps, Fetcher]]:
     """Bad input, and a registry that is down or wants a login, are told before any work."""
+    share_one_heap()
     settings, store = workspace.project.suite, workspace.store
     for cell in workspace.allowed:
         user_files(subject_of(cell, settings), settings)

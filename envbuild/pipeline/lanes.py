@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import platform
 import queue
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -9,6 +11,14 @@ from concurrent import futures
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+
+def share_one_heap() -> None:
+    """glibc gives each thread a heap and seldom takes one back, which doubles the memory of a run."""
+    if platform.libc_ver()[0] == "glibc":
+        arenas, mapped_from, trimmed_from = -8, -3, -1  # malloc.h's M_ARENA_MAX, M_MMAP_THRESHOLD and M_TRIM_THRESHOLD
+        for setting, value in ((arenas, 1), (mapped_from, 4 << 20), (trimmed_from, 16 << 20)):
+            ctypes.CDLL(None).mallopt(setting, value)
 
 
 class Lanes:

@@ -20,7 +20,7 @@ from tests.support.registry import derive
 
 pytestmark = [pytest.mark.engine, pytest.mark.network]
 CELL = "torch2.8.0-cu12.8-cudnn{}-py3.12".format
-QUICK = "[smoke]\ncifar10-images = 1000"
+QUICK = "[smoke]\ncifar10-images = 2000"
 PUBLISHED = ["--level", "verified"]
 
 

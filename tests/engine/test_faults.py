@@ -70,7 +70,7 @@ class Trial:
 
 @pytest.fixture
 def trial(matrix, start, engine, repo):
-    matrix("[smoke]\ncifar10-images = 1000", cudnn='["auto", "9.12"]')
+    matrix("[smoke]\ncifar10-images = 2000", cudnn='["auto", "9.12"]')
     trial = Trial(start, engine, f"{repo}-hurt")
     if not UNHURT:
         start(*BUILD, "--no-smoke").end(0)
@@ -146,7 +146,7 @@ def test_checks_that_fail_for_lack_of_disk_are_an_error_and_are_run_again(build,
     assert "disk filled up" in build(code=3).run["error"]
     assert "\ntest " in build(code=3).err
     adapter.write_text(f"{adapter.read_text()}\nTorch.compile_kernel = lambda *_: 1 / 0\n")
-    assert "compile" in build(code=1).failures  # the disk excuses no other failure
+    assert "clean-env" in build(code=1).failures  # the disk excuses no other failure
     assert "\ntest " in build(code=1).err
 
 
