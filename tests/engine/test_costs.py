@@ -56,10 +56,10 @@ def test_another_cudnn_costs_that_cudnn(matrix, build, engine, mocks, repo, monk
 def test_a_dry_run_changes_nothing_and_foretells_the_run(envbuild, matrix, build, engine, mocks):
     filename = mocks.add("dry", "1.0", {"dry.py": ""})
     matrix(f'packages = ["dry"]\n{QUICK}')
-    images = engine.client.api.images(quiet=True)
+    images = set(engine.client.api.images(quiet=True))
     plan = build("--dry-run").json["dry_run"]
     assert [path.name for path in Path().iterdir()] == ["matrix.toml"]
-    assert engine.client.api.images(quiet=True) == images
+    assert set(engine.client.api.images(quiet=True)) == images
     assert not (cache_dir() / "files" / mocks.sha256(filename)).exists()
     before = set(cache_dir().glob("files/*"))
     build()

@@ -175,7 +175,7 @@ def test_a_download_that_keeps_failing(trial, mocks, fault):
 
 @pytest.mark.parametrize(
     "entries",
-    ["files/* layers/*", *heavy("layers/*.tar.gz", "blueprints/cell-* images/*/*", "bootstrap/* blueprints/*")],
+    heavy("files/* layers/*", "layers/*.tar.gz", "blueprints/cell-* images/*/*", "bootstrap/* blueprints/*"),
 )
 def test_a_damaged_cache(trial, entries):
     hurt = trial.start(*BUILD, "--no-smoke").end(0)
@@ -189,10 +189,13 @@ def test_a_damaged_cache(trial, entries):
             file.seek(middle)
             file.write(bytes([byte ^ 1]))
     trial.recovers(hurt)
-    trial.engine.client.images.pull(stored()[0]["staged"] or stored()[1]["staged"])
+    trial.engine.remove_cells()
+    (staged,) = filter(None, (cell["staged"] for cell in stored()))
+    trial.engine.client.images.pull(staged)  # the engine holds each layer against its digest
+    trial.engine.client.images.remove(staged)
 
 
-@pytest.mark.parametrize("projects", [2, *heavy(1)])
+@pytest.mark.parametrize("projects", heavy(1, 2))
 def test_two_runs_at_once(trial, projects, tmp_path_factory):
     other = shutil.copytree(".", tmp_path_factory.mktemp("other") / "project") if projects == 2 else "."
     processes = [trial.begin(), trial.start(*trial.arguments, cwd=other)]

@@ -42,6 +42,7 @@ def test_the_config_and_every_layer_are_the_same_elsewhere(envbuild, matrix, sta
         assert elsewhere(start, tmp_path_factory.mktemp("far"), second, repo) == (cell["image"], cell["staged"])
 
 
+@pytest.mark.heavy
 def test_updating_the_base_takes_its_packages_afresh_and_moves_nothing_else(envbuild, matrix, build, engine):
     def image():
         (cell,) = build("--no-smoke").cells.values()
