@@ -90,7 +90,7 @@ class Finisher:
             log.write(said.getvalue())
             if ending.code:
                 why = "\n".join(said.getvalue().decode(errors="replace").splitlines()[-3:])
-                kind = MachineError if ending.code in STOPPED or "No space left" in why else BuildError
+                kind = MachineError if ending.code in STOPPED or b"No space left" in said.getvalue() else BuildError
                 raise kind(f"{name}.py exited with {ending.code} in the image", why)
             with tempfile.TemporaryFile(dir=running.scratch()) as raw:
                 container.get(f"{_WORK}/out", raw)

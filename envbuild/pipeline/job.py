@@ -61,6 +61,9 @@ class Job:
                 self._run_batch(survey, batch, following)
             self.lanes.finish()
             self.budget.close()
+            if survey.batches:  # an engine may have finished a killed run's load after this run's first look
+                with contextlib.suppress(MachineError):
+                    find_leftovers(self.engine).remove(self.engine)
         except BaseException:
             self._abandon()
             raise

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from envbuild.files import cache_dir
+from envbuild.images.blueprint import find_blueprint
 from tests.support.engine import NEWER, private_engine, run
 from tests.support.evidence import client
 
@@ -38,8 +40,15 @@ def test_the_config_and_every_layer_are_the_same_elsewhere(envbuild, matrix, sta
         Path("matrix.toml").write_text(Path("matrix.toml").read_text().replace("compilers = false", ""))
     envbuild("lock")
     (cell,) = envbuild(*BUILD, "--stage", repo).cells.values()
+    far = tmp_path_factory.mktemp("far")
+    if other == "the other store":  # each store has its own way of writing down what apt did
+        for path in cache_dir().glob("blueprints/base-*"):
+            kept = [it for layer in find_blueprint(path.stem).layers for it in (layer.path, layer.record)]
+            for file in filter(Path.exists, (path, *kept)):
+                (folder := far / "cache" / file.parent.name).mkdir(parents=True, exist_ok=True)
+                shutil.copy(file, folder)
     with private_engine(newer=None if other == "the other store" else NEWER) as second:
-        assert elsewhere(start, tmp_path_factory.mktemp("far"), second, repo) == (cell["image"], cell["staged"])
+        assert elsewhere(start, far, second, repo) == (cell["image"], cell["staged"])
 
 
 @pytest.mark.heavy
