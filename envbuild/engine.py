@@ -23,6 +23,7 @@ from docker import auth, errors
 
 from envbuild import running
 from envbuild.errors import BuildError, EnvbuildError, MachineError
+from envbuild.images.tar import Entry, archive
 
 T = TypeVar("T")
 PLATFORM = "linux/amd64"
@@ -116,13 +117,25 @@ class Container:
     def __init__(self, api: Any, container_id: str) -> None:
         self.api, self.id = api, container_id
 
-    def put(self, archive: Iterable[bytes]) -> None:
+    def put(self, files: Iterable[bytes]) -> None:
         with _asking("copy files into a container"):
-            self.api.put_archive(self.id, "/", iter(archive))
+            self.api.put_archive(self.id, "/", iter(files))
 
     def get(self, path: str, out: IO[bytes]) -> None:
         with _asking("copy files out of a container"):
             out.writelines(self.api.get_archive(self.id, path)[0])
+
+    def has_room(self) -> bool:
+        """An engine whose disk is full loses what its containers print, so a failure there may show no cause."""
+        try:
+            self.put(archive([Entry.of_bytes("envbuild-room", bytes(4 << 20))]))
+        except MachineError as error:
+            return not re.search("no space left|quota exceeded", error.why, re.IGNORECASE)
+        return True
+
+    def require_room(self) -> None:
+        if not self.has_room():
+            raise MachineError("the engine's disk is full", "No space left on device", "envbuild prune")
 
     def start(self) -> None:
         with _asking("start a container"):
@@ -216,9 +229,9 @@ class Engine:
         with _asking("list its images"):
             return set(self.api.images(quiet=True))
 
-    def load(self, archive: Iterable[bytes]) -> None:
+    def load(self, blocks: Iterable[bytes]) -> None:
         with _asking("load an image"):
-            for event in self.api.load_image(self._unless_stopped(archive), quiet=True):
+            for event in self.api.load_image(self._unless_stopped(blocks), quiet=True):
                 if "error" in event or "Error unpacking" in event.get("stream", ""):
                     raise MachineError("the engine couldn't load an image", event.get("error") or event["stream"])
 
@@ -368,6 +381,8 @@ class Engine:
                 container.put(files)
             container.start()
             ending = container.follow(seconds, said.write, said)
+            if not said.getvalue():
+                container.require_room()
         return ending.code, said.getvalue().decode(errors="replace")
 
 

@@ -89,6 +89,7 @@ class Finisher:
             ending = container.follow(3600, said.write, said)
             log.write(said.getvalue())
             if ending.code:
+                container.require_room()
                 why = "\n".join(said.getvalue().decode(errors="replace").splitlines()[-3:])
                 kind = MachineError if ending.code in STOPPED or b"No space left" in said.getvalue() else BuildError
                 raise kind(f"{name}.py exited with {ending.code} in the image", why)

@@ -20,7 +20,7 @@ from envbuild.images import PYTHON
 from envbuild.images.tar import archive, with_folders
 from envbuild.progress import Progress
 from envbuild.suite.plan import Plan
-from envbuild.suite.verdict import make_run, parse_report
+from envbuild.suite.verdict import NO_RESULT, make_run, parse_report
 
 ROOT = "/envbuild-suite"
 NAMELESS = "54321:54321"  # a uid that no image has a name or a home for
@@ -73,15 +73,22 @@ def run_in_image(engine: Engine, image: Candidate, plan: Plan, log: IO[bytes], p
         container.start()
         start = log.tell()
         ending = container.follow(plan.seconds, reports.feed, log)
-    run = make_run(plan, reports.checks, ending, image.config_digest)
-    return concluded(_unless_the_disk_filled(run), log, start)
+        run = make_run(plan, reports.checks, ending, image.config_digest)
+        if full := bool(run.failures) and not container.has_room():
+            log.write(b"envbuild: the engine says: No space left on device\n")
+    return concluded(_unless_the_disk_filled(run, full), log, start)
 
 
-def _unless_the_disk_filled(run: Run) -> Run:
-    """If each check that failed gives a full disk as its cause, the run says nothing about the image."""
-    if not run.failures or not all(_FULL_DISK.search(it.detail) and "shm" not in it.detail for it in run.failures):
+def _unless_the_disk_filled(run: Run, full: bool) -> Run:
+    """If each failure names a full disk, or is a report that a full engine lost, the run says nothing of the image."""
+
+    def is_excused(check: Check) -> bool:
+        named = _FULL_DISK.search(check.detail) and "shm" not in check.detail
+        return bool(named or (full and check.detail.startswith(NO_RESULT)))
+
+    if not run.failures or not all(map(is_excused, run.failures)):
         return run
-    error = f"the engine's disk filled up while the suite ran: {run.failures[0].detail}"
+    error = "the engine's disk filled up while the suite ran: No space left on device"
     return run.model_copy(update={"checks": tuple(it for it in run.checks if not it.blocks), "error": error})
 
 

@@ -13,6 +13,8 @@ from envbuild.suite.plan import Plan, suite_version
 from envbuild.suite.required import BUILT_IN, SUITE, required_checks
 from envbuild.versions import ver
 
+NO_RESULT = "No result:"
+
 
 def parse_report(line: bytes) -> Check | None:
     try:
@@ -32,7 +34,7 @@ def make_run(plan: Plan, reports: Sequence[Check], ending: Ending, config_digest
     if "gpu-visible" in by_name and by_name["gpu-visible"].data.get("exclusive") is True:
         required.discard("shared-device")
     stopped = ending.code in STOPPED and not (ending.out_of_memory or ending.timed_out)
-    missing = f"No result: the suite {_how(ending)} first."
+    missing = f"{NO_RESULT} the suite {_how(ending)} first."
     checks = [
         _held_to(plan, by_name.get(name) or Check(name=name, status="fail", detail=missing), name in required)
         for name in plan.checks

@@ -78,6 +78,9 @@ class PrivateEngine:
         if self.process.poll() is None and (self.folder / "pid").exists():
             subprocess.run([*AS_ROOT, "kill", f"-{signal}", (self.folder / "pid").read_text().strip()], check=True)
         self.process.wait(120)
+        if signal == "KILL":  # its containerd dies with it, but may still look alive to the next one
+            time.sleep(1)
+            subprocess.run([*AS_ROOT, "rm", "-f", self.folder / "run/containerd/containerd.pid"], check=True)
 
     def remove_cells(self):
         for tag in {tag for image in self.client.images.list("envbuild") for tag in image.tags}:
