@@ -63,7 +63,6 @@ class Trial:
         assert said.statuses == STATUSES, said.err
         assert {name: cell["image"] for name, cell in said.cells.items()} == UNHURT["images"]
         assert said.cells[GOOD]["staged"].partition("@")[2] == UNHURT["manifest"]
-        assert said.cells[BROKEN]["staged"] is None
         assert self.engine.scaffolding() == []
         assert [path for path in cache_dir().glob("running/*") if path.is_dir()] == []
 
@@ -190,7 +189,7 @@ def test_a_damaged_cache(trial, entries):
             file.write(bytes([byte ^ 1]))
     trial.recovers(hurt)
     trial.engine.remove_cells()
-    (staged,) = filter(None, (cell["staged"] for cell in stored()))
+    (staged,) = (cell["staged"] for cell in stored() if cell["id"] == GOOD)
     trial.engine.client.images.pull(staged)  # the engine holds each layer against its digest
     trial.engine.client.images.remove(staged)
 

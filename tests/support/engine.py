@@ -40,6 +40,8 @@ with open(pathlib.Path(__file__).parents[1] / "requests", "a") as log:
 
 
 class PrivateEngine:
+    killed = False
+
     def __init__(self, folder):
         self.folder, self.url = folder, f"unix://{folder}/docker.sock"
 
@@ -79,6 +81,7 @@ class PrivateEngine:
             subprocess.run([*AS_ROOT, "kill", f"-{signal}", (self.folder / "pid").read_text().strip()], check=True)
         self.process.wait(120)
         if signal == "KILL":  # its containerd dies with it, but may still look alive to the next one
+            self.killed = True
             time.sleep(1)
             subprocess.run([*AS_ROOT, "rm", "-f", self.folder / "run/containerd/containerd.pid"], check=True)
 
@@ -129,6 +132,9 @@ def private_engine(route=None, size=None, newer=NEWER):
         yield engine
     finally:
         engine.stop()
+        if engine.killed:
+            shims = f"^[^ ]*containerd-shim-runc-v2 -namespace {settings['containerd-namespace']} "
+            subprocess.run([*AS_ROOT, "pkill", "-KILL", "-f", shims], check=False)
         for place in (folder / "run/netns/default", folder / "data", folder):
             subprocess.run([*AS_ROOT, "umount", "--quiet", "--lazy", place], capture_output=True)
         subprocess.run([*AS_ROOT, shutil.which("rm"), "-rf", "--one-file-system", folder], check=True)
