@@ -201,5 +201,5 @@ def test_two_runs_at_once(trial, projects, tmp_path_factory):
     endings = [process.end(1) for process in processes]
     for said in endings:
         trial.judge(said)
-    assert sum(said.err.count(f"\nload {GOOD}") for said in endings) == 1
-    assert sum(said.err.count(f"\ntest {GOOD}") for said in endings) == projects
+    begun = [line.split()[:2] for said in endings for line in said.err.splitlines() if line.endswith("...")]
+    assert (begun.count(["load", GOOD]), begun.count(["test", GOOD])) == (1, projects)
