@@ -19,9 +19,11 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """In parallel, the tests that share an engine or real images stay in one process."""
+    """In parallel, the tests that share an engine or real images stay in one process. The engine's make two lots."""
     for item in items:
-        if item.path.parent.name in ("engine", "real"):
+        if item.path.stem in ("test_costs", "test_faults", "test_reproducible"):
+            item.add_marker(pytest.mark.xdist_group("engine-2"))
+        elif item.path.parent.name in ("engine", "real"):
             item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
 
 
