@@ -61,9 +61,8 @@ class Job:
                 self._run_batch(survey, batch, following)
             self.lanes.finish()
             self.budget.close()
-            if survey.batches:  # an engine may have finished a killed run's load after this run's first look
-                with contextlib.suppress(MachineError):
-                    find_leftovers(self.engine).remove(self.engine)
+            if survey.batches:
+                self._sweep()
         except BaseException:
             self._abandon()
             raise
@@ -81,8 +80,16 @@ class Job:
         self.fetcher.close()
         self.engine.stop()
         self.lanes.await_threads(5)
+        self._sweep()
+
+    def _sweep(self) -> None:
+        """The steps of a Dockerfile that failed, and any load of a killed run that the engine finished late."""
+
+        def is_over(mark: str) -> bool:
+            return mark.startswith(running.name()) or running.has_ended(mark)
+
         with contextlib.suppress(MachineError, OSError):
-            find_leftovers(self.engine, lambda mark: mark.startswith(running.name())).remove(self.engine)
+            find_leftovers(self.engine, is_over).remove(self.engine)
 
     def _building(self) -> contextlib.AbstractContextManager[bool]:
         """One process at a time, since a load leaves out the layers that other images hold."""
