@@ -65,6 +65,7 @@ def measure(rig: Rig) -> dict[str, float]:
         blobs = blobs_in(repository)
         figures["registry GB"] = round(sum(blobs.values()) / 1e9, 3)
         figures["distinct files GB"] = round(sum(file.size for file in rig.workspace.lock.files.values()) / 1e9, 3)
+        print(f"  {figures}", flush=True)
         with timing(figures, "the suite in all twelve"):
             cells, figures["peak MB, testing"] = _envbuild(rig, "--device", "cpu")
         for attempt in range(3):
