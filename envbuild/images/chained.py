@@ -11,25 +11,15 @@ import zlib
 from collections.abc import Iterable, Iterator
 
 from envbuild.files import CHUNK
-from envbuild.images.tar import BLOCK, END, Entry
+from envbuild.images.tar import BLOCK, END, Entry, in_blocks
 
 _START = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"
 _LONGEST_STORED = 0xFFFF
 
 
 def chained(entries: Iterable[Entry]) -> Iterator[bytes]:
-    """Inflates to `archive(entries)`. In blocks of about a megabyte."""
-    pending = bytearray()
-    for piece in _members(entries):
-        if len(piece) >= CHUNK // 2:
-            yield from filter(None, (bytes(pending), piece))
-            pending.clear()
-        else:
-            pending += piece
-            if len(pending) >= CHUNK:
-                yield bytes(pending)
-                pending.clear()
-    yield bytes(pending)
+    """Inflates to `archive(entries)`."""
+    return in_blocks(_members(entries))
 
 
 def _members(entries: Iterable[Entry]) -> Iterator[bytes]:

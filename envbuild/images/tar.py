@@ -84,22 +84,34 @@ def archive_size(entries: Iterable[Entry]) -> int:
 
 
 def archive(entries: Iterable[Entry]) -> Iterator[bytes]:
-    """In blocks of about a megabyte. An entry is looked at only once those before it have been written."""
-    pending = bytearray()
+    """An entry is looked at only once those before it have been read."""
+    return in_blocks(_pieces(entries))
+
+
+def _pieces(entries: Iterable[Entry]) -> Iterator[bytes]:
     for entry in entries:
-        pending += entry.header()
+        yield entry.header()
         written = 0
         for block in entry.read() if entry.read else ():
             written += len(block)
-            if len(block) >= CHUNK // 2:
-                yield from filter(None, (bytes(pending), block))
-                pending.clear()
-            else:
-                pending += block
-                if len(pending) >= CHUNK:
-                    yield bytes(pending)
-                    pending.clear()
+            yield block
         if written != entry.size:
             raise OSError(f"{entry.path} has {written} bytes, not {entry.size}")
-        pending += bytes(-entry.size % BLOCK)
-    yield bytes(pending) + END
+        yield bytes(-entry.size % BLOCK)
+    yield END
+
+
+def in_blocks(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """The same bytes, in blocks of about a megabyte. None is empty, which would end a chunked upload."""
+    pending = bytearray()
+    for piece in pieces:
+        if len(piece) >= CHUNK // 2:
+            yield from filter(None, (bytes(pending), piece))
+            pending.clear()
+        else:
+            pending += piece
+            if len(pending) >= CHUNK:
+                yield bytes(pending)
+                pending.clear()
+    if pending:
+        yield bytes(pending)
