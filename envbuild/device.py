@@ -115,6 +115,13 @@ def choose_device(engine: Engine, wanted: str, gpus: str | None) -> Device:
     return Device(why="the engine offers no GPU" + (f" ({broken})" if broken else ""))
 
 
+def gpus_for_building(engine: Engine, wanted: str, gpus: str | None) -> Gpus:
+    device = choose_device(engine, wanted, gpus)
+    if device.kind == "cpu":
+        raise MachineError("a build step needs a GPU", device.why, "build this cell on a host that has one")
+    return device.access
+
+
 def device_here(wanted: str, gpus: str | None) -> Device:
     """For a run with no container, where the scheduler may have chosen the GPUs already."""
     ids = parse_gpus(gpus, wanted)

@@ -23,7 +23,7 @@ from docker import auth, errors
 
 from envbuild import running
 from envbuild.errors import BuildError, EnvbuildError, MachineError
-from envbuild.images.tar import Entry, archive
+from envbuild.images.tar import Entry, archive, with_folders
 
 T = TypeVar("T")
 PLATFORM = "linux/amd64"
@@ -32,6 +32,8 @@ OWNER_LABEL = "org.envbuild.container"  # on containers and scaffolding; its val
 # Exit codes that are no program's own doing: SIGHUP, SIGINT, SIGKILL, SIGTERM, and an engine that lost its container.
 STOPPED = {129, 130, 137, 143, 255}
 _FAULTS = (errors.DockerException, requests.RequestException, urllib3.exceptions.HTTPError, ConnectionError)
+_DOCKERFILE = ".envbuild.Dockerfile"
+_IGNORE = Entry.of_bytes(".dockerignore", f"{_DOCKERFILE}\n.dockerignore\n".encode())  # keeps them from `COPY .`
 _PATIENCE = 3600  # seconds of silence; one large layer on a slow disk takes minutes
 _MACHINE_FAULT = re.compile(
     r"no space left|quota exceeded|Temporary failure resolving|Could not resolve|Failed to fetch|Could not connect"
@@ -71,6 +73,7 @@ class Launch:
     gpus: Gpus = NO_GPUS
     memory: int | None = None
     environment: Mapping[str, str] = field(default_factory=dict)
+    network: bool = False
 
 
 @dataclass(frozen=True)
@@ -117,9 +120,9 @@ class Container:
     def __init__(self, api: Any, container_id: str) -> None:
         self.api, self.id = api, container_id
 
-    def put(self, files: Iterable[bytes]) -> None:
+    def put(self, files: Iterable[bytes], folder: str = "/") -> None:
         with _asking("copy files into a container"):
-            self.api.put_archive(self.id, "/", iter(files))
+            self.api.put_archive(self.id, folder, iter(files))
 
     def get(self, path: str, out: IO[bytes]) -> None:
         with _asking("copy files out of a container"):
@@ -276,18 +279,26 @@ class Engine:
                 self.discard(name)
 
     def build(
-        self, dockerfile: str, arguments: Mapping[str, str], tag: str, log: IO[bytes], network: bool
+        self,
+        dockerfile: str,
+        arguments: Mapping[str, str],
+        tag: str,
+        log: IO[bytes],
+        network: bool,
+        files: Sequence[Entry] = (),
     ) -> Mapping[str, Any]:
         """Returns the image's settings. It and each step on the way are marked as this run's scaffolding."""
-        dockerfile = re.sub(r"(?m)^FROM .*", rf"\g<0>\nLABEL {OWNER_LABEL}={running.mark()}", dockerfile, count=1)
-        # Proxy settings are build arguments that Docker leaves out of the image and its history.
-        proxies = {k: v for k, v in os.environ.items() if k.lower() in ("http_proxy", "https_proxy", "no_proxy")}
+        dockerfile = re.sub(r"(?m)^FROM .*", rf"\g<0>\nLABEL {OWNER_LABEL}={running.mark()}", dockerfile)
+        context = with_folders([*files, Entry.of_bytes(_DOCKERFILE, dockerfile.encode()), _IGNORE], writable="-")
+        proxies = _proxies()  # as build arguments, which Docker leaves out of the image and its history
         said: list[str] = []
         with _asking("build an image"):
             events = self.api.build(
-                fileobj=io.BytesIO(dockerfile.encode()),
+                fileobj=archive(context),
+                custom_context=True,
+                dockerfile=_DOCKERFILE,
                 buildargs={**arguments, **(proxies if network else {})},
-                network_mode=self._build_network(bool(proxies)) if network else "none",
+                network_mode=self._network() if network else "none",
                 tag=tag,
                 nocache=True,
                 rm=True,
@@ -298,12 +309,12 @@ class Engine:
                 said.append(event.get("stream") or event.get("error", ""))
                 log.write(said[-1].encode())
                 if "error" in event:
-                    raise _build_failure("".join(said[-200:]))
+                    raise build_failure("".join(said[-200:]), "the Dockerfile did not build")
         config = self.existing(tag).config
         return {**config, "Labels": {key: it for key, it in config["Labels"].items() if key != OWNER_LABEL}}
 
-    def _build_network(self, proxied: bool) -> str | None:
-        return None if not proxied and self.api.networks(names=["bridge"]) else "host"
+    def _network(self) -> str | None:
+        return None if not _proxies() and self.api.networks(names=["bridge"]) else "host"
 
     def tag(self, image: str, name: str) -> None:
         with _asking(f"tag {name}"):
@@ -341,13 +352,13 @@ class Engine:
 
     @contextlib.contextmanager
     def container(self, launch: Launch) -> Iterator[Container]:
-        """Created but not started, with no network, and removed whatever happens."""
+        """Created but not started, with no network unless it asks, and removed whatever happens."""
         name = f"envbuild-{os.urandom(6).hex()}"
         try:
             with self._creating, _asking("create a container"):
                 self._containers.update(self._unless_stopped([name]))
                 host = self.api.create_host_config(
-                    network_mode="none",
+                    network_mode=self._network() if launch.network else "none",
                     shm_size=1 << 30,
                     runtime=launch.gpus.runtime,
                     device_requests=[dict(launch.gpus.request)] if launch.gpus.request else None,
@@ -360,11 +371,16 @@ class Engine:
                     entrypoint=list(launch.command[:1]),
                     command=list(launch.command[1:]),
                     user=launch.user,
-                    environment={**launch.environment, **launch.gpus.environment},
+                    environment={
+                        **(_proxies() if launch.network else {}),
+                        **launch.environment,
+                        **launch.gpus.environment,
+                    },
                     labels={OWNER_LABEL: running.mark()},
                     healthcheck={"Test": ["NONE"]},
                     name=name,
-                    hostname="localhost",  # with no network any other name doesn't resolve, and JAX's Gloo crashes
+                    # With no network any other name doesn't resolve, and JAX's Gloo crashes.
+                    hostname=None if launch.network else "localhost",
                     host_config=host,
                     use_config_proxy=False,
                 )
@@ -390,11 +406,15 @@ def _marks(rows: Iterable[Mapping[str, Any]]) -> dict[str, str]:
     return {row["Id"]: (row.get("Labels") or {}).get(OWNER_LABEL, "") for row in rows}
 
 
-def _build_failure(output: str) -> EnvbuildError:
+def _proxies() -> dict[str, str]:
+    return {k: v for k, v in os.environ.items() if k.lower() in ("http_proxy", "https_proxy", "no_proxy")}
+
+
+def build_failure(output: str, what: str) -> EnvbuildError:
     lines = [line for line in re.sub(r"\x1b\[[0-9;]*m", "", output).splitlines() if line.strip()]
-    telling = [line for line in lines if re.match(r"E: |error: |Error: ", line)] or lines[-3:]
+    telling = [line for line in lines if re.match(r"E: |error: |Error: |\S+ (fatal )?error: ", line)] or lines[-3:]
     kind = MachineError if _MACHINE_FAULT.search(output) else BuildError
-    return kind("the Dockerfile did not build", "\n".join(line[:300] for line in telling[-4:]))
+    return kind(what, "\n".join(line[:300] for line in telling[-4:]))
 
 
 def _unreachable(error: Exception) -> MachineError:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 NEGATIVE = 1
 BAD_INPUT = 2
@@ -72,6 +72,11 @@ def as_machine_error() -> Iterator[None]:
     except OSError as error:
         what = f"can't use {error.filename}" if error.filename else "a file couldn't be read or written"
         raise MachineError(what, error.strerror or str(error)) from error
+
+
+def first_few(lines: Sequence[str], count: int, total: int | None = None) -> str:
+    rest = (len(lines) if total is None else total) - count
+    return "\n".join([*lines[:count], *[f"and {rest} more"] * (rest > 0)])
 
 
 def did_you_mean(typed: str, valid: Iterable[str]) -> str:

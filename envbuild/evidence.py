@@ -12,7 +12,7 @@ DeviceKind = Literal["cpu", "gpu"]
 DataKind = Literal["official", "unofficial", "generated"]
 # No plan of the host's leaves these out, so a record without them proves nothing.
 _ALWAYS_REQUIRED = {"versions", "libraries"}
-_REQUIRED_ON_A_GPU = {"gpu-visible", "conv", "pooling", "cifar10"}
+_NUMERICAL = ("conv", "pooling", "cifar10")
 
 
 class Record(BaseModel):
@@ -51,6 +51,7 @@ class Run(Record):
     driver: str | None = None
     cifar10: DataKind | None = None
     checks: tuple[Check, ...] = ()
+    numerical: tuple[str, ...] | None = None  # a recipe's checks that take the place of conv, pooling and cifar10
     error: str | None = None  # how the machine got in the way
     stand_ins: dict[str, str] = {}
     diagnosis: tuple[Diagnosis, ...] = ()
@@ -80,14 +81,18 @@ def run_status(run: Run) -> Status:
     if run.error:
         return "error"
     passed = {check.name: check for check in run.checks if check.status == "pass"}
-    if not _ALWAYS_REQUIRED.issubset(passed):
+    may_lack_cuda = run.numerical is not None and run.device == "cpu"
+    if not passed.keys() >= ({"versions"} if may_lack_cuda else _ALWAYS_REQUIRED):
         return "failed"
     if run.device == "cpu":
         return "verified"
-    if not all(name in passed and passed[name].device == "gpu" for name in _REQUIRED_ON_A_GPU):
+    numerical = set(_NUMERICAL if run.numerical is None else run.numerical) - {"gpu-visible"}
+    if not (numerical and all(it in passed and passed[it].device == "gpu" for it in ("gpu-visible", *numerical))):
         return "failed"
     identified = run.config_digest and run.gpu and run.gpu_count and run.driver
-    official = run.cifar10 == passed["cifar10"].data.get("kind") == "official"
+    official = run.cifar10 == "official" and (
+        "cifar10" not in passed or passed["cifar10"].data.get("kind") == "official"
+    )
     return "certified" if identified and official else "verified"
 
 

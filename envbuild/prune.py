@@ -27,6 +27,7 @@ _HEAVY = {
     "partial": rf"{_HASH}(\.lock)?",
     "layers": rf"{_HASH}\.tar(\.gz)?",
     "bootstrap": r"[\w.-]+\.tar",
+    "sources": r"[0-9a-f]{40}\.(tar|json)",
 }
 _LIGHT = {
     "layers": rf"{_HASH}\.json|empty\.(json|tar\.gz)",

@@ -108,7 +108,7 @@ class Row(Record):
     cuda: Dotted | None = None
     cudnn: Dotted | None = None
     python: Dotted | None = None
-    axes: dict[str, str] = Field(default_factory=dict)
+    axes: dict[str, str | None] = Field(default_factory=dict)
     reasons: tuple[StoredReason, ...] = ()
     warnings: tuple[StoredReason, ...] = ()
     ignored_rules: tuple[StoredReason, ...] = ()

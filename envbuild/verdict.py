@@ -14,6 +14,7 @@ from envbuild.errors import MachineError
 from envbuild.solver.fixes import MOST_FIXES, Checker, Fix, Query, package_fixes, wording
 from envbuild.solver.install import Install, install_for
 from envbuild.solver.model import Cell, Reason, glibc_of
+from envbuild.solver.supply import from_conda
 from envbuild.versions import dotted, driver_text
 
 if TYPE_CHECKING:
@@ -83,14 +84,15 @@ class Referee:
 
     def _conflict(self, cell: Cell) -> Reason | None:
         stack = cell.chosen
-        if not stack.image.packages:
+        if not stack.image.packages or stack.image.conda:  # what conda supplies is known only once it is locked
             return None
         from envbuild.lock.wheels import RejectedError
 
         key = cell.id, stack.build, stack.image.packages, stack.image.glibc
         if key not in self._conflicts:
             try:
-                if any(warning.rule in ("cuda-wheels", "cudnn-wheels") for warning in cell.warnings):
+                unpublished = any(warning.rule in ("cuda-wheels", "cudnn-wheels") for warning in cell.warnings)
+                if unpublished or from_conda(*stack[:3]):
                     self._resolver.resolve_without_cuda(stack, glibc_of(cell))
                 else:
                     self._resolver.resolve(stack, stack.python, glibc_of(cell), {})

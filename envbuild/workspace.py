@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from envbuild.config.project import Project, load_project
-from envbuild.errors import EnvbuildError, InputError, MachineError, did_you_mean
+from envbuild.errors import EnvbuildError, InputError, MachineError, did_you_mean, first_few
 from envbuild.lock.file import Lock, LockedBase, read_lock, write_lock
 from envbuild.lock.state import staleness, with_rejections
 from envbuild.progress import Progress
 from envbuild.records import selects
 from envbuild.solver.matrix import solve_matrix
-from envbuild.solver.model import Cell, Reason, Request
+from envbuild.solver.model import Cell, Reason
 from envbuild.solver.search import Solver
 
 if TYPE_CHECKING:
@@ -93,9 +93,7 @@ class Workspace:
         """What would reject this cell, but for --ignore-rule."""
         if cell.reasons or not self.project.context.ignored:
             return ()
-        build, cuda, cudnn, python, _ = cell.chosen
-        request = Request(cell.request.spec.pinned(build.version), cuda.version, cudnn.version if cudnn else (), python)
-        strict = self._strict.solve(request)
+        strict = self._strict.solve(cell.pinned)
         lost = [reason for target, reasons in strict.unserved if target in cell.serves for reason in reasons]
         return (*strict.reasons, *lost)
 
@@ -110,7 +108,7 @@ class Workspace:
         path, selected = self.project.lock_path, {cell.id for cell in self.selected}
         causes = staleness(self.lock, self._solved, selected, self.project)
         if causes and (frozen or self.offline):
-            listed = "\n".join(causes[:8] + [f"and {len(causes) - 8} more"] * (len(causes) > 8))
+            listed = first_few(causes, 8)
             what = f"{path} is " + ("stale" if path.exists() else "missing")
             if frozen:
                 raise EnvbuildError(what, listed, "envbuild lock")
@@ -132,6 +130,10 @@ class Workspace:
             lock = self.saved = read_lock(path)
         self.lock, self.cells = lock, with_rejections(lock, self._solved, self.project)
         return save and path.read_bytes() != before
+
+    def require_locked(self) -> None:
+        for name, fault in self.faults.items():
+            raise MachineError(f"can't lock {name}: {fault.what}", fault.why, fault.hint)
 
     def _check_names(self, names: Collection[str]) -> None:
         from packaging.utils import canonicalize_name

@@ -50,16 +50,18 @@ def _plans(options: argparse.Namespace, scratch: str) -> list[Plan]:
     ]
 
 
-def _run(plan: Plan, scratch: str) -> bool:
+def _run(plan: Plan, scratch: str, prefix: str = "") -> bool:
     print(f"smoke: {plan.framework} on the {plan.device.upper()}", file=sys.stderr, flush=True)
     statuses = []
     for result in runner.run(plan, scratch):
+        result["name"] = prefix + result["name"]
         print(json.dumps({**result, "framework": plan.framework}), flush=True)
         print("smoke: {status} {name}: {detail}".format(**result), file=sys.stderr, flush=True)
         statuses.append(result["status"])
     counts = [statuses.count(status) for status in ("pass", "fail", "skip")]
     print("smoke: {} passed, {} failed, {} skipped".format(*counts), file=sys.stderr)
-    return "fail" not in statuses
+    partner_passed = not plan.partner or _run(plan.partner, scratch, f"{plan.partner.framework}/")
+    return partner_passed and "fail" not in statuses
 
 
 def main(arguments: list[str]) -> int:

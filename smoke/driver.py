@@ -8,6 +8,9 @@ import glob
 import os
 import re
 from pathlib import Path
+from typing import Any
+
+from smoke.outcome import Failed
 
 LIBRARY = "libcuda.so.1"
 
@@ -71,6 +74,24 @@ def gpus() -> list[dict[str, str]]:
         _call(cuda, "cuDeviceGetAttribute", ctypes.byref(minor), 76, device)  # COMPUTE_CAPABILITY_MINOR
         found.append({"name": name.value.decode(), "capability": f"{major.value}.{minor.value}"})
     return found
+
+
+def survey(expected: int | None) -> dict[str, Any]:
+    """Return the data of gpu-visible. Fail unless the driver shows the GPUs that are expected."""
+    try:
+        found = gpus()
+    except OSError as error:
+        raise Failed(f"No GPU is visible: {error}.", {"gpus": [], "driver": version()}) from error
+    data: dict[str, Any] = {"gpus": found, "driver": version()}
+    if not found:
+        raise Failed("No GPU is visible: the driver lists none.", data)
+    if is_exclusive():
+        data["exclusive"] = True
+    if expected not in (None, len(found)):
+        raise Failed(f"The driver shows {len(found)} GPU(s), but {expected} are expected.", data)
+    if not data["driver"]:
+        raise Failed("Neither NVML nor /proc/driver/nvidia gives the driver's version.", data)
+    return data
 
 
 def is_exclusive() -> bool:

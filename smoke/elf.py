@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import glob
 import mmap
 import os
 import struct
-from typing import Iterator, NamedTuple
+from typing import Iterator, NamedTuple, Sequence
 
 _FATBIN_MAGIC = 0xBA55ED50
 _NEEDED, _RPATH, _RUNPATH = 1, 15, 29
@@ -24,6 +25,17 @@ class GpuCode(NamedTuple):
 
     def __str__(self) -> str:
         return f"{'compute' if self.ptx else 'sm'}_{self.architecture}{self.suffix}"
+
+
+def matching(patterns: Sequence[str]) -> list[str]:
+    """Return the files that some globs name. Raise OSError for one that names none."""
+    found = []
+    for pattern in patterns:
+        paths = sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
+        if not paths:
+            raise OSError(f"the image has no file at {pattern}")
+        found += paths
+    return found
 
 
 class Library:

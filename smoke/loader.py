@@ -53,7 +53,9 @@ def library_names(build: Build, components: list[str]) -> list[str]:
     names = []
     for component, libraries in _COMPONENTS.items():
         for stem, numbers in libraries if component in components else []:
-            if isinstance(numbers, str):
+            if build.cuda_minor is not None and (build.cuda_major, build.cuda_minor) < (11, 8):
+                names += _early_names(stem, numbers, (build.cuda_major, build.cuda_minor))
+            elif isinstance(numbers, str):
                 names.append(f"lib{stem}.so.{numbers}")
             elif build.cuda_major >= min(numbers):
                 names.append(f"lib{stem}.so.{numbers.get(build.cuda_major, build.cuda_major)}")
@@ -62,6 +64,19 @@ def library_names(build: Build, components: list[str]) -> list[str]:
             raise Failed("This build of the framework doesn't use cuDNN.")
         names.append(f"libcudnn.so.{build.cudnn_major}")
     return names
+
+
+def _early_names(stem: str, numbers: dict[int, str] | str, cuda: tuple[int, int]) -> list[str]:
+    """Until CUDA 10.0 each library had the toolkit's version in its name. They left that one by one."""
+    if stem == "nvJitLink" or (stem == "cublasLt" and cuda < (10, 1)):
+        return []
+    number = numbers if isinstance(numbers, str) else numbers[11]
+    own_from = {"cudart": (11, 0), "nvrtc": (11, 2), "cupti": (11, 8), "nccl": (0, 0)}.get(stem, (10, 1))
+    if cuda < own_from:
+        number = "{}.{}".format(*cuda)
+    elif number == "11" and cuda < ((11, 1) if stem == "cusolver" else (11, 0)):
+        number = "10"
+    return [f"lib{stem}.so.{number}"]
 
 
 def cudnn_parts(build: Build) -> list[str]:

@@ -56,10 +56,26 @@ class UserCheck:
     cwd: str | None = None
 
     def __post_init__(self) -> None:
-        _require(self.name not in CHECKS, f"{self.name!r} is a built-in check; give yours another name")
         _require(bool(self.command) != bool(self.script), f"check {self.name!r} needs either a command or a script")
         _require(not self.command or isinstance(self.command, list), f"the command of {self.name!r} must be a list")
         _require(self.timeout is None or _positive(self.timeout), f"the timeout of {self.name!r} must be positive")
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The output of the command has to show the value's version."""
+
+    name: str
+    command: list[str]
+    value: str
+
+
+@dataclass(frozen=True)
+class Recipe:
+    folder: str
+    adapter: str | None = None
+    commands: list[UserCheck] = field(default_factory=list)
+    numerical: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -73,18 +89,32 @@ class Plan:
     cifar10: Cifar10 = field(default_factory=Cifar10)
     timeout: float = 300
     user_checks: list[UserCheck] = field(default_factory=list)
+    binaries: list[str] = field(default_factory=list)  # globs
+    probes: list[Probe] = field(default_factory=list)
+    recipe: Recipe | None = None
+    partner: Plan | None = None  # for a second framework, whose checks are reported as FRAMEWORK/CHECK
 
     def __post_init__(self) -> None:
-        _require(self.framework in ADAPTERS, f"unknown framework {self.framework!r}; try {', '.join(ADAPTERS)}")
+        named = self.recipe or self.framework in ADAPTERS
+        _require(named, f"unknown framework {self.framework!r}; try {', '.join(ADAPTERS)}")
+        for check in self.user_checks:
+            _require(check.name not in CHECKS, f"{check.name!r} is a built-in check; give yours another name")
         _require(self.device in ("cpu", "gpu"), f"the device must be cpu or gpu, not {self.device!r}")
         _require(self.checks, "the plan names no checks")
         _require(_positive(self.timeout), "the timeout must be a positive number of seconds")
-        known = [*CHECKS, *(check.name for check in self.user_checks)]
+        known = [*{**CHECKS, **self.commands}, *(it.name for it in self.user_checks), *(it.name for it in self.probes)]
         _require(len(set(known)) == len(known), "two user checks have the same name")
         for name in self.checks:
             _require(name in known, f"unknown check {name!r}; try {', '.join(known)}")
         for target in self.targets:
             _require(re.fullmatch(r"\d+\.\d", target), f"a target is a compute capability such as 8.9, not {target!r}")
+
+    @property
+    def commands(self) -> dict[str, UserCheck]:
+        return {check.name: check for check in self.recipe.commands} if self.recipe else {}
+
+    def seconds_for(self, name: str) -> float:
+        return (name in self.commands and self.commands[name].timeout) or self.timeout
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -94,14 +124,24 @@ def _given(document: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in document.items() if value is not None}
 
 
+def parse_plan(raw: dict[str, Any]) -> Plan:
+    document = _given(raw)
+    document["expect"] = Expect(**document.get("expect", {}))
+    document["cifar10"] = Cifar10(**_given(document.get("cifar10", {})))
+    document["user_checks"] = [UserCheck(**check) for check in document.get("user_checks", [])]
+    document["probes"] = [Probe(**probe) for probe in document.get("probes", [])]
+    if "recipe" in document:
+        commands = [UserCheck(**check) for check in document["recipe"].get("commands", [])]
+        document["recipe"] = Recipe(**{**document["recipe"], "commands": commands})
+    if "partner" in document:
+        document["partner"] = parse_plan(document["partner"])
+    return Plan(**document)
+
+
 def read_plan(path: str) -> Plan:
     """Read a plan. Unknown keys are errors, so that a misspelt expectation can't go unchecked."""
     try:
         with open(path, encoding="utf-8") as file:
-            document = _given(json.load(file))
-        document["expect"] = Expect(**document.get("expect", {}))
-        document["cifar10"] = Cifar10(**_given(document.get("cifar10", {})))
-        document["user_checks"] = [UserCheck(**check) for check in document.get("user_checks", [])]
-        return Plan(**document)
+            return parse_plan(json.load(file))
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise BadPlan(f"can't read the plan {path}: {error}") from error

@@ -19,6 +19,14 @@ def python() -> list[str]:
     return [sys.executable, *(flag for flag, is_set in flags.items() if is_set)]
 
 
+def _signal_name(number: int) -> str:
+    return {int(known): known.name for known in signal.Signals}.get(number, f"signal {number}")
+
+
+def how_it_ended(code: int) -> str:
+    return f"exited with code {code}" if code >= 0 else f"was killed by {_signal_name(-code)}"
+
+
 class Child:
     """A process whose output goes to the log.
 
@@ -92,10 +100,9 @@ class Child:
         assert self.code is not None
         data: dict[str, Any] = {"peak_memory_mb": self.peak_memory_mb}
         if self.code >= 0:
-            return f"exited with code {self.code}", data
-        names = {int(known): known.name for known in signal.Signals}
-        name = names.get(-self.code, f"signal {-self.code}")
-        return f"was killed by {name} (peak memory {self.peak_memory_mb} MB)", {**data, "signal": name}
+            return how_it_ended(self.code), data
+        data["signal"] = _signal_name(-self.code)
+        return f"{how_it_ended(self.code)} (peak memory {self.peak_memory_mb} MB)", data
 
     def time_out(self, seconds: float) -> tuple[str, dict[str, Any]]:
         """Kill the process for taking too long, and describe that."""

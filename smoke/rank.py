@@ -6,20 +6,20 @@ import json
 import os
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from smoke import cases, worker
 from smoke.adapters import load_adapter
 from smoke.adapters.base import Adapter, Peers
 from smoke.outcome import Passed, stand_in
+from smoke.plan import parse_plan
 
 ROUNDS = 3
 
 
 class Job(NamedTuple):
     task: str  # a key of TASKS
-    framework: str
-    device: str
+    plan: dict[str, Any]
     ports: list[int]  # one for each rank
 
 
@@ -75,7 +75,7 @@ def main(job_path: str, rank: int) -> None:
     peers = Peers(rank, len(job.ports), job.ports, os.path.dirname(job_path))
 
     def work() -> Passed:
-        passed = TASKS[job.task](load_adapter(job.framework, job.device), peers)
+        passed = TASKS[job.task](load_adapter(parse_plan(job.plan)), peers)
         _meet(peers, "end")  # a rank that left early would break the others' connections
         return passed
 

@@ -43,12 +43,19 @@ def _results(plan: Plan, environment: Mapping[str, str]) -> Iterator[dict[str, A
             yield _run_user_check(user_checks[plan.checks[done]], plan.timeout, environment)
             done += 1
             continue
-        names = list(itertools.takewhile(CHECKS.__contains__, plan.checks[done:]))
-        if plan.device == "gpu":  # a GPU in exclusive mode refuses new workers while the last one holds a context
-            names = names[:1] + list(itertools.takewhile(lambda name: not CHECKS[name].starts_workers, names[1:]))
+        names = [plan.checks[done]]
+        if names[0] in CHECKS and names[0] not in plan.commands:
+            names += itertools.takewhile(lambda name: _can_follow(plan, name), plan.checks[done + 1 :])
         for result in run_in_worker(plan, names, environment, leader=True):
             yield result
             done += 1
+
+
+def _can_follow(plan: Plan, name: str) -> bool:
+    """A GPU in exclusive mode refuses new processes while the last worker holds a context."""
+    if name not in CHECKS or name in plan.commands:
+        return False
+    return not (plan.device == "gpu" and CHECKS[name].starts_workers)
 
 
 def run_in_worker(
@@ -62,7 +69,7 @@ def run_in_worker(
             file.flush()
             with Child(worker.checks_command(file.name, writing, names), environment, leader, None, [writing]) as child:
                 for name in names:
-                    result = _await_result(name, child, reading, plan.timeout)
+                    result = _await_result(name, child, reading, plan.seconds_for(name))
                     yield result
                     if result["status"] == "fail":
                         break

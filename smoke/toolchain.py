@@ -37,8 +37,8 @@ def architecture(target: str) -> int:
     return int(target.replace(".", ""))
 
 
-def run(command: Sequence[str]) -> None:
-    """Run a tool, logging its output; fail with its last words."""
+def run(command: Sequence[str]) -> str:
+    """Run a tool and return its output, or fail with its last words."""
     try:
         done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
     except OSError as error:
@@ -46,6 +46,7 @@ def run(command: Sequence[str]) -> None:
     if done.returncode:
         print(done.stdout, file=sys.stderr)
         raise Failed(f"{command[0]} failed with code {done.returncode}: {done.stdout[-400:]}")
+    return done.stdout
 
 
 def require_cubin(binary: bytes, compiler: str) -> None:
@@ -95,10 +96,11 @@ def xla_compile(roots: Iterable[str], target: str) -> str:
 def nvrtc_compile(library: str, target: str, source: str = _CUDA, options: Sequence[str] = ()) -> None:
     """Have this NVRTC build a cubin for a compute capability."""
     nvrtc, program, size = ctypes.CDLL(library), ctypes.c_void_p(), ctypes.c_size_t()
-    flags = [os.fsencode(flag) for flag in (*options, f"--gpu-architecture=sm_{architecture(target)}")]
+    form, kind = ("CUBIN", "sm") if hasattr(nvrtc, "nvrtcGetCUBIN") else ("PTX", "compute")  # cubins came with 11.1
+    flags = [os.fsencode(flag) for flag in (*options, f"--gpu-architecture={kind}_{architecture(target)}")]
     status = nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
     status = status or nvrtc.nvrtcCompileProgram(program, len(flags), (ctypes.c_char_p * len(flags))(*flags))
-    part = "ProgramLog" if status else "CUBIN"
+    part = "ProgramLog" if status else form
     getattr(nvrtc, f"nvrtcGet{part}Size")(program, ctypes.byref(size))
     output = ctypes.create_string_buffer(size.value + 1)
     getattr(nvrtc, f"nvrtcGet{part}")(program, output)
@@ -107,7 +109,10 @@ def nvrtc_compile(library: str, target: str, source: str = _CUDA, options: Seque
         log = output.value.decode(errors="replace")
         print(log, file=sys.stderr)
         raise Failed(f"NVRTC failed with error {status} for {target}: {log}")
-    require_cubin(output.raw, "NVRTC")
+    if form == "CUBIN":
+        require_cubin(output.raw, "NVRTC")
+    elif b".entry smoke_kernel" not in output.raw:
+        raise Failed("NVRTC produced no PTX that holds the kernel.")
 
 
 def nvrtc_version(library: str) -> str:

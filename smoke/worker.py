@@ -12,9 +12,9 @@ import sys
 import traceback
 from typing import Any, Callable, NoReturn
 
-from smoke import process
+from smoke import commands, process
 from smoke.adapters import load_adapter
-from smoke.checks import CHECKS
+from smoke.checks import CHECKS, axes
 from smoke.outcome import Failed, Passed, Unavailable, record
 from smoke.plan import read_plan
 
@@ -54,11 +54,15 @@ def attempt(name: str, check: Callable[[], Passed]) -> dict[str, Any]:
 def _run_checks(plan_path: str, pipe: int, names: list[str]) -> None:
     os.set_inheritable(pipe, False)
     plan = read_plan(plan_path)
-    adapter = None
+    probes, adapter = {probe.name: probe for probe in plan.probes}, None
 
     def run() -> Passed:
         nonlocal adapter
-        adapter = adapter or load_adapter(plan.framework, plan.device)
+        if name in probes:
+            return axes.probe(probes[name])
+        if name in plan.commands and name != "versions":  # that one's answer is held against the plan
+            return commands.run(name, plan)
+        adapter = adapter or load_adapter(plan)
         module = importlib.import_module(f"smoke.checks.{CHECKS[name].module}")
         passed: Passed = getattr(module, CHECKS[name].function)(adapter, plan)
         return passed

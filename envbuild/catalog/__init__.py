@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from envbuild.catalog.builds import Row, make_builds
+from envbuild.catalog.builds import Row, make_builds, recipe_build
 from envbuild.catalog.model import Build, Cuda, Cudnn, CudnnSeries, Framework
+from envbuild.catalog.recipe import Axis, Release
 from envbuild.errors import InputError
 from envbuild.files import config_home, tomllib
 from envbuild.versions import Range, Ver, dotted, starts_with, ver
@@ -47,6 +48,18 @@ def frameworks() -> dict[str, Framework]:
     return found
 
 
+@functools.cache
+def shipped_axes() -> dict[str, Axis]:
+    return {
+        name: Axis(name, row["image"], probe=tuple(row.get("probe", ())), **_picked(row, "pattern", "example"))
+        for name, row in data_file("axes")["axis"].items()
+    }
+
+
+def _picked(row: Row, *keys: str) -> dict[str, Any]:
+    return {key: row[key] for key in keys if key in row}
+
+
 def base_glibc(base: str) -> Ver | None:
     """The glibc of a well-known base image; (0,) for one that has none."""
     name = base.partition("@")[0].rpartition("/")[2]
@@ -75,15 +88,19 @@ def merge_learned(old: Row, new: Row) -> dict[str, Any]:
 
 
 class Catalog:
-    """The shipped facts, the user's overlay of newer releases, and any facts from a matrix file."""
+    """The shipped facts, the user's overlay of newer releases, and any facts and recipes from a matrix file."""
 
-    def __init__(self, facts: Sequence[Row] = (), learned: Row | None = None) -> None:
+    def __init__(
+        self, facts: Sequence[Row] = (), learned: Row | None = None, recipes: Sequence[Framework] = ()
+    ) -> None:
         if learned is None:
             learned = read_learned(SHIPPED)
             if overlay_path().exists():
                 learned = merge_learned(learned, read_learned(overlay_path()))
         self.learned = learned
-        self.facts = facts
+        self.facts, self.recipes = facts, recipes
+        self.frameworks = {**frameworks(), **{it.name: it for it in recipes}}
+        self.recipe_build = functools.cache(self._recipe_build)
         self.cuda_data = data_file("cuda")
         self.toolkits: Mapping[str, Mapping[str, str]] = {
             text: {**parts, **self.cuda_data["corrections"].get(text, {})}
@@ -96,9 +113,24 @@ class Catalog:
         self.cudnn = functools.cache(self._cudnn)
 
     def _builds(self, name: str) -> list[Build]:
-        framework = frameworks()[name]
+        framework = self.frameworks[name]
+        if framework.recipe:
+            builds = [
+                self.recipe_build(framework, release, cuda)
+                for release in framework.recipe.releases
+                for cuda in self._cudas_of(release)
+            ]
+            return sorted(builds, key=lambda build: (build.version, build.cuda), reverse=True)
         facts = [*framework.data.get("fact", ()), *(row for row in self.facts if row["framework"] == name)]
         return make_builds(framework, self.learned["releases"].get(name, {}), facts)
+
+    def _cudas_of(self, release: Release) -> list[Ver]:
+        if release.cuda is None:
+            return [()]
+        return [minor for minor in self.cuda_minors if minor in release.cuda] or self.cuda_minors[-1:]
+
+    def _recipe_build(self, framework: Framework, release: Release, cuda: Ver) -> Build:
+        return recipe_build(framework, release, self.pythons, cuda)
 
     def library_versions(self, project: str) -> list[str]:
         return list(self.learned["libraries"].get(project, ()))
@@ -119,6 +151,11 @@ class Catalog:
             weak_driver=row.get("weak", False),
             toolkit=toolkit,
             companions={name: row[name] for name in ("nccl", "nvshmem") if name in row},
+            on_conda=dotted(version[:2]) in self.cuda_data["conda"]["toolkits"],
+            gcc=max(
+                (gcc for first, gcc in self.cuda_data["gcc"].items() if row and ver(first) <= version), default=None
+            ),
+            targets=tuple(self.targets_of(version)),
         )
 
     @functools.cached_property
@@ -169,10 +206,12 @@ class Catalog:
         series = next((series for series in self._cudnn_series if version in series.range), None)
         wheels = self.cudnn_releases.get(version)
         before_wheels = series is not None and version < min(v for v, has in self.cudnn_releases.items() if has)
-        return Cudnn(version, wheels is not None or before_wheels, series, wheels or {})
+        on_conda = any(starts_with(version, ver(text)) for text in data_file("cudnn")["conda"])
+        return Cudnn(version, wheels is not None or before_wheels, series, wheels or {}, on_conda)
 
     def find_cudnn(self, prefix: Ver, cuda_major: int) -> Cudnn:
-        """The newest release that starts so, preferring one that has a wheel for this CUDA."""
+        """The newest release that starts so, preferring one that has a wheel for this CUDA, or a conda package."""
         matches = [version for version in self.cudnn_releases if starts_with(version, prefix)]
         served = [version for version in matches if cuda_major in self.cudnn_releases[version]]
+        served = served or [version for version in matches if self.cudnn(version).on_conda]
         return self.cudnn((served or matches or [prefix])[-1])

@@ -12,6 +12,7 @@ from packaging.version import Version
 
 from envbuild.catalog.model import Build, Framework, Index
 from envbuild.catalog.nvidia import TOOLKIT, Need, is_exact, lower_bound
+from envbuild.catalog.recipe import Release
 from envbuild.versions import Ver, starts_with, ver
 
 Row = Mapping[str, Any]
@@ -89,6 +90,24 @@ def on_own_index(build: Build, cuda: Ver, local: str = "") -> Build:
         index=Index(name, url, tuple(index["projects"]), index.get("flat", False)),
         requirements=_fill(index["requirements"], build.version, cuda, local=local),
         extras=_fill(data.get("extras", ()), build.version, cuda),
+    )
+
+
+def recipe_build(framework: Framework, release: Release, pythons: Sequence[Ver], cuda: Ver) -> Build:
+    """It counts as made for the CUDA of its cell. Whether the release allows that one is for a rule to say."""
+    assert framework.recipe
+    allowed = tuple(python for python in pythons if release.python is None or python in release.python)
+    return Build(
+        framework,
+        Version(release.version),
+        cuda,
+        requirements=(),
+        extras=(),
+        pythons=allowed or tuple(pythons),
+        ranges=True,
+        jit=True,
+        sources={"metadata": framework.recipe.path.name},
+        limits=release,
     )
 
 

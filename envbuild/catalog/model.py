@@ -10,6 +10,7 @@ from typing import Any
 from packaging.version import Version
 
 from envbuild.catalog.nvidia import Need
+from envbuild.catalog.recipe import Recipe, Release
 from envbuild.versions import Range, Ver, dotted
 
 PYPI = "pypi"
@@ -23,9 +24,15 @@ class Cuda:
     weak_driver: bool = False
     toolkit: str | None = None  # the cuda-toolkit release that has its wheels
     companions: Mapping[str, str] = field(default_factory=dict)
+    on_conda: bool = False  # as one package, which is how it was before CUDA 12
+    gcc: int | None = None  # the highest that its nvcc accepts
+    targets: tuple[Ver, ...] = ()  # the compute capabilities that it compiles for
 
     def __str__(self) -> str:
         return dotted(self.version)
+
+
+NO_CUDA = Cuda((), known=True)
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,7 @@ class Cudnn:
     known: bool
     series: CudnnSeries | None
     wheels: Mapping[int, Ver] = field(default_factory=dict)  # CUDA major -> the glibc that its wheel needs
+    on_conda: bool = False
 
     def __str__(self) -> str:
         return dotted(self.version[:3])
@@ -68,6 +76,11 @@ class Framework:
     cuda_home: bool  # it looks for headers or tools under /usr/local/cuda
     install_note: str
     data: Mapping[str, Any]
+    recipe: Recipe | None = None
+
+    @functools.cached_property
+    def uses_cuda(self) -> bool:
+        return self.recipe is None or self.recipe.uses_cuda
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +112,11 @@ class Build:
     highest: Ver | None = None
     weak: frozenset[str] = frozenset()
     sources: Mapping[str, str] = field(default_factory=dict)
+    limits: Release | None = None  # of a recipe's
+
+    @property
+    def libraries(self) -> tuple[str, ...]:
+        return self.framework.libraries
 
     @functools.cached_property
     def release(self) -> str:
@@ -109,7 +127,7 @@ class Build:
 
     @property
     def label(self) -> str:
-        return f"{self} for CUDA {self.cuda[0] if self.ranges else dotted(self.cuda)}"
+        return str(self) if self.limits else f"{self} for CUDA {self.cuda[0] if self.ranges else dotted(self.cuda)}"
 
     def source(self, fact: str) -> str:
         return self.sources.get(fact) or self.sources["metadata"]

@@ -49,7 +49,8 @@ def check(
     """Judge one combination, say why, and say what would work. Axes left out are chosen."""
     from envbuild.catalog import Catalog
     from envbuild.solver.fixes import Checker, Query
-    from envbuild.solver.model import DEFAULT_BASE, Request, Target
+    from envbuild.solver.image import DEFAULT_BASE
+    from envbuild.solver.model import Request, Target
     from envbuild.solver.search import Context
     from envbuild.solver.spec import check_requirement, parse_framework
     from envbuild.verdict import Referee

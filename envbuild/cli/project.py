@@ -13,7 +13,7 @@ import typer
 from envbuild.cli import options as shared
 from envbuild.cli.options import flag, text
 from envbuild.cli.output import emit, plural, say
-from envbuild.errors import EnvbuildError, InputError, MachineError
+from envbuild.errors import EnvbuildError, InputError
 from envbuild.progress import Progress
 
 if TYPE_CHECKING:
@@ -103,8 +103,7 @@ def lock(
 def _lock(workspace: Workspace, frozen: bool, names: Sequence[str] = ()) -> bool:
     with Progress() as progress:
         changed = workspace.update_lock(progress, frozen, names)
-    for name, fault in workspace.faults.items():
-        raise MachineError(f"can't lock {name}: {fault.what}", fault.why, fault.hint)
+    workspace.require_locked()
     return changed
 
 

@@ -44,7 +44,9 @@ def why_uncertified(device: Device, dataset: Dataset | None, passed: Sequence[Ru
     if device.kind == "cpu":
         causes.append(f"no GPU was used, because {device.why}")
     elif on_cpu := sum(run.device == "cpu" for run in passed):
-        causes.append(f"{plural(on_cpu, 'cell')} for other machines ran on the CPU")
+        causes.append(
+            f"{plural(on_cpu, 'cell')} ran on the CPU, being for other machines or of a recipe that can't certify"
+        )
     if dataset and dataset.shortfall:
         causes.append(dataset.shortfall)
     return "; and ".join(causes)

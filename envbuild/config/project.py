@@ -3,26 +3,34 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from envbuild.catalog import Catalog
 from envbuild.catalog.gpus import Gpu, find_gpu
 from envbuild.config import schema
-from envbuild.config.read import read_matrix
-from envbuild.config.values import parse_size
+from envbuild.config.read import read_toml, validated
+from envbuild.config.recipe import load_recipe
+from envbuild.config.settings import axis_of, image_settings
+from envbuild.config.tables import AxisTable, Lines, Table
+from envbuild.config.values import Vocabulary, parse_size
 from envbuild.errors import InputError
 from envbuild.gate.settings import GateSettings, Waiver
+from envbuild.solver.image import Image
 from envbuild.solver.matrix import Axes, Matrix
-from envbuild.solver.model import Image, Target
-from envbuild.solver.search import Context, Override, Solver
+from envbuild.solver.model import Target
+from envbuild.solver.overrides import Override
+from envbuild.solver.search import Context, Solver
 from envbuild.solver.selector import DataRule, Selector
-from envbuild.solver.spec import parse_framework
+from envbuild.solver.spec import parse_framework, parse_frameworks
 from envbuild.suite.required import RESERVED_NAMES
 from envbuild.suite.settings import SuiteSettings, UserCheck
-from envbuild.versions import dotted, parse_version
+from envbuild.versions import dotted, parse_version, ver
 
 MOST_CELLS = 1_000_000
 
@@ -63,37 +71,75 @@ class Project:
 
 def load_project(path: Path, ignored: Collection[str] = ()) -> Project:
     path = path / "matrix.toml" if path.is_dir() else path
-    file, gpus = read_matrix(path)
-    matrix = Matrix(
-        _axes(file.matrix),
-        tuple(Selector.parse(table.model_dump()) for table in file.exclude),
-        tuple(map(_axes, file.include)),
-    )
+    if not os.path.lexists(path):
+        raise InputError(f"there is no {path}", hint="`envbuild init` writes one, and -f names another")
+    document, text = read_toml(path, schema.FORMAT)
+    known, rules = _vocabulary(document, text, path)
+    file = validated(schema.MatrixFile, document, text, path, known)
+
+    def when(table: Table) -> Selector:
+        return Selector.parse(table.model_dump(), known.gpus, known.recipes)
+
+    includes = tuple(_axes(table, known) for table in file.include)
+    matrix = Matrix(_axes(file.matrix, known), tuple(map(when, file.exclude)), includes)
     if (size := sum(axes.size for axes in (matrix.axes, *matrix.includes))) > MOST_CELLS:
         raise InputError(f"{path} has {size:,} cells", f"the limit is {MOST_CELLS:,}", "shorten an axis")
+    rules += [DataRule(it.name, when(it), it.message, it.source or path.name, it.level) for it in file.rule]
     context = Context(
-        targets=tuple(_target(table, gpus) for table in file.target),
-        image=replace(Image(), **_image_settings(file.image)),
-        overrides=tuple(Override(Selector.parse(it.model_dump()), _image_settings(it)) for it in file.override),
-        rules=tuple(DataRule.parse({**it.model_dump(), "source": it.source or path.name}, gpus) for it in file.rule),
+        targets=tuple(_target(table, known.gpus) for table in file.target),
+        image=replace(Image(), **image_settings(file.image, path)),
+        overrides=tuple(Override(when(it), image_settings(it, path)) for it in file.override),
+        rules=tuple(rules),
         ignored=frozenset(ignored),
         pypi_only=file.solve.pypi_only,
+        axes=known.axes,
     )
-    catalog = Catalog([_fact(table, path) for table in file.fact])
-    waivers = [
-        Waiver(Selector.parse(it.model_dump()), frozenset(it.checks), it.reason, it.until) for it in file.gate.waive
-    ]
+    catalog = Catalog([_fact(table, path, known) for table in file.fact], recipes=known.recipes)
+    waivers = [Waiver(when(it), frozenset(it.checks), it.reason, it.until) for it in file.gate.waive]
     gate = GateSettings(file.gate.slowdown, tuple(waivers))
-    return Project(path, catalog, matrix, context, gpus, _suite(file.smoke, path), gate)
+    return Project(path, catalog, matrix, context, known.gpus, _suite(file.smoke, path, known), gate)
 
 
-def _axes(table: schema.AxesTable) -> Axes:
-    specs = {str(spec): spec for spec in map(parse_framework, dict.fromkeys(table.framework))}
-    versions = {
-        axis: tuple(dict.fromkeys(parse_version(axis, text) for text in getattr(table, axis)))
+class _Definitions(Table):
+    """What has to be read before the rest of a matrix file can be."""
+
+    recipes: Lines = []
+    axis: dict[str, AxisTable] = {}
+
+
+def _vocabulary(document: Mapping[str, Any], text: str, path: Path) -> tuple[Vocabulary, list[DataRule]]:
+    """With the recipes' rules."""
+    known, rules = Vocabulary(list(_own_gpus(path, document.get("gpu", [])))), []
+    given = {key: document[key] for key in _Definitions.model_fields if key in document}
+    table = validated(_Definitions, given, text, path, known)
+    known = replace(known, axes={**known.axes, **{name: axis_of(name, it, path) for name, it in table.axis.items()}})
+    for name in dict.fromkeys(table.recipes):
+        loaded = load_recipe(path.parent / name, known)
+        if taken := sorted(loaded.axes.keys() & {*known.axes, *(it.name for it in known.recipes)}):
+            raise InputError(f"{path.parent / name} has an axis named {taken[0]!r}", "that name is taken")
+        known = replace(known, recipes=(*known.recipes, loaded.framework), axes={**known.axes, **loaded.axes})
+        rules += loaded.rules
+    return known, rules
+
+
+def _own_gpus(path: Path, rows: object) -> Iterator[Gpu]:
+    for row in rows if isinstance(rows, list) else [rows]:
+        try:
+            table = schema.GpuTable.model_validate(row)
+        except ValidationError:
+            continue  # reported with the rest of the file's mistakes
+        major, minor = ver(table.capability)
+        yield Gpu(table.name, (major, minor), table.source or path.name, table.datacenter)
+
+
+def _axes(table: schema.AxesTable, known: Vocabulary) -> Axes:
+    specs = {str(spec := parse_frameworks(text, known.recipes)): spec for text in dict.fromkeys(table.framework)}
+    cuda, cudnn, python = (
+        tuple(dict.fromkeys(parse_version(axis, text) for text in getattr(table, axis)))
         for axis in ("cuda", "cudnn", "python")
-    }
-    return Axes(tuple(specs.values()), **versions)
+    )
+    extra = tuple((name, tuple(dict.fromkeys(texts))) for name, texts in sorted(table.axes.items()))
+    return Axes(tuple(specs.values()), cuda, cudnn, python, extra)
 
 
 def _target(table: schema.TargetTable, gpus: Sequence[Gpu]) -> Target:
@@ -102,15 +148,10 @@ def _target(table: schema.TargetTable, gpus: Sequence[Gpu]) -> Target:
     return Target(gpu, driver, table.gpus, table.forward_compatibility, table.name)
 
 
-def _image_settings(table: schema.ImageTable) -> dict[str, Any]:
-    settings = table.model_dump(include=table.model_fields_set & set(schema.ImageTable.model_fields))
-    if "glibc" in settings:
-        settings["glibc"] = (*parse_version("glibc", settings["glibc"]), 0)[:2]
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in settings.items()}
-
-
-def _fact(table: schema.FactTable, path: Path) -> dict[str, Any]:
-    spec = parse_framework(table.framework)
+def _fact(table: schema.FactTable, path: Path, known: Vocabulary) -> dict[str, Any]:
+    spec = parse_framework(table.framework, known.recipes)
+    if spec.framework.recipe:
+        raise InputError(f"{path} has a [[fact]] about {spec.framework.name}", hint="change its recipe instead")
     row = table.model_dump(by_alias=True, exclude_none=True)
     for axis in ("cuda", "cudnn"):
         if version := parse_version(axis, row.pop(axis, "auto")):
@@ -123,20 +164,20 @@ def _fact(table: schema.FactTable, path: Path) -> dict[str, Any]:
     return {**row, **about, "framework": spec.framework.name, "source": table.source or path.name}
 
 
-def _suite(table: schema.SmokeTable, path: Path) -> SuiteSettings:
+def _suite(table: schema.SmokeTable, path: Path, known: Vocabulary) -> SuiteSettings:
     checks: list[UserCheck] = []
+    recipes = {command.name: it.name for it in known.recipes if it.recipe for command in it.recipe.commands}
     for row in table.check:
-        files = [*row.files, *([row.script] if row.script else [])]
-        for name in files:
+        for name in row.needed:
             if Path(name).is_absolute() or ".." in Path(name).parts:
                 raise InputError(f"the check {row.name!r} names {name}", f"its files must lie in the folder of {path}")
         if row.name in RESERVED_NAMES:
             raise InputError(f"{path} has a check named {row.name!r}", "a built-in check has that name", "rename yours")
+        if row.name in recipes:
+            raise InputError(f"{path} has a check named {row.name!r}", f"so has the recipe of {recipes[row.name]}")
         if any(check.name == row.name for check in checks):
             raise InputError(f"{path} has two checks named {row.name!r}")
-        command = ("/bin/sh", "-c", row.command) if isinstance(row.command, str) else tuple(row.command or ())
-        checks.append(
-            UserCheck(row.name, Selector.parse(row.model_dump()), row.script, command, tuple(files), row.timeout)
-        )
+        when = Selector.parse(row.model_dump(), recipes=known.recipes)
+        checks.append(UserCheck(row.name, when, row.script, row.arguments, tuple(row.needed), row.timeout))
     memory = parse_size(table.memory) if table.memory else None
     return SuiteSettings(memory, table.timeout, table.cifar10_images, table.cifar10_epochs, tuple(checks), path.parent)

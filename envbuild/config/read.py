@@ -1,4 +1,4 @@
-"""From the bytes of matrix.toml to a checked MatrixFile, or to one error that lists every mistake."""
+"""From the bytes of a TOML file to a checked table, or to one error that lists every mistake."""
 
 from __future__ import annotations
 
@@ -6,70 +6,56 @@ import codecs
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 
-from envbuild.catalog.gpus import Gpu
-from envbuild.config import schema
-from envbuild.errors import InputError, did_you_mean
+from envbuild.config.tables import Table
+from envbuild.config.values import Vocabulary
+from envbuild.errors import InputError, did_you_mean, first_few
 from envbuild.files import tomllib
-from envbuild.versions import ver
 
 LARGEST_FILE = 1_000_000
 MOST_LISTED = 40
 Place = Sequence[int | str]
-_TABLES: dict[tuple[str, ...], type[schema.Table]] = {
-    (): schema.MatrixFile,
-    ("matrix",): schema.AxesTable,
-    ("include",): schema.AxesTable,
-    ("exclude",): schema.Conditions,
-    ("target",): schema.TargetTable,
-    ("image",): schema.ImageTable,
-    ("override",): schema.OverrideTable,
-    ("solve",): schema.SolveTable,
-    ("rule",): schema.RuleTable,
-    ("gpu",): schema.GpuTable,
-    ("fact",): schema.FactTable,
-    ("smoke",): schema.SmokeTable,
-    ("smoke", "check"): schema.CheckTable,
-    ("gate",): schema.GateTable,
-    ("gate", "waive"): schema.WaiveTable,
-}
+T = TypeVar("T", bound=Table)
 
 
-def read_matrix(path: Path) -> tuple[schema.MatrixFile, list[Gpu]]:
-    text = _read_text(path)
+def read_toml(path: Path, format: int | None = None) -> tuple[dict[str, Any], str]:
+    """The document and its text. `format` is the newest that can be read."""
+    text = read_text(path)
     try:
         document = tomllib.loads(text, parse_float=str)  # so that 3.10 stays 3.10
     except (tomllib.TOMLDecodeError, RecursionError, ValueError) as error:
         raise _syntax_error(path, text, error) from None
-    if isinstance(stated := document.get("format"), int) and stated > schema.FORMAT:
-        raise InputError(
-            f"{path} has format {stated}", f"this envbuild reads format {schema.FORMAT}", "upgrade envbuild"
-        )
-    gpus = list(_own_gpus(path, document.get("gpu", [])))
+    if format and isinstance(stated := document.get("format"), int) and stated > format:
+        raise InputError(f"{path} has format {stated}", f"this envbuild reads format {format}", "upgrade envbuild")
+    return document, text
+
+
+def validated(model: type[T], document: Mapping[str, Any], text: str, path: Path, known: Vocabulary) -> T:
     try:
-        return schema.MatrixFile.model_validate(document, context=gpus), gpus
+        return model.model_validate(document, context=known)
     except ValidationError as error:
-        found = error.errors()
-        lines = text.split("\n")
-        mistakes = sorted((_line_of(lines, it["loc"], it["input"]), _describe(it)) for it in found[:MOST_LISTED])
-        listed = [f"line {number}: {message}" if number else message for number, message in mistakes]
-        listed += [f"and {len(found) - MOST_LISTED} more"] * (len(found) > MOST_LISTED)
-        raise InputError(f"{path} has {len(found)} mistake{'s' * (len(found) > 1)}", "\n".join(listed)) from None
+        found, lines = error.errors(), text.split("\n")
+        described = (
+            (_line_of(lines, it["loc"], it["input"]), _describe(model, it, known)) for it in found[:MOST_LISTED]
+        )
+        listed = [f"line {number}: {message}" if number else message for number, message in sorted(described)]
+        what = f"{path} has {len(found)} mistake{'s' * (len(found) > 1)}"
+        raise InputError(what, first_few(listed, MOST_LISTED, len(found))) from None
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as stream:
             data = stream.read(LARGEST_FILE + 1)
     except FileNotFoundError:
-        raise InputError(f"there is no {path}", hint="`envbuild init` writes one, and -f names another") from None
+        raise InputError(f"there is no {path}") from None
     except OSError as error:
         raise InputError(f"can't read {path}", error.strerror or str(error)) from None
     if len(data) > LARGEST_FILE:
-        raise InputError(f"{path} is too large", "a matrix file may have up to 1 MB")
+        raise InputError(f"{path} is too large", "it may have up to 1 MB")
     try:
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeDecodeError as error:
@@ -90,27 +76,32 @@ def _syntax_error(path: Path, text: str, error: Exception) -> InputError:
     return InputError(f"{path} is not valid TOML", f"{error}\n{line}", hint)
 
 
-def _own_gpus(path: Path, rows: object) -> Iterator[Gpu]:
-    for row in rows if isinstance(rows, list) else [rows]:
-        try:
-            table = schema.GpuTable.model_validate(row)
-        except ValidationError:
-            continue  # reported with the rest of the file's mistakes
-        major, minor = ver(table.capability)
-        yield Gpu(table.name, (major, minor), table.source or path.name, table.datacenter)
+def _tables(model: type[Table], path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], list[str]]]:
+    """Each table of a file, with its keys."""
+
+    def within(annotation: Any) -> Iterator[type[Table]]:
+        if isinstance(annotation, type) and not get_args(annotation) and issubclass(annotation, Table):
+            yield annotation
+        for argument in get_args(annotation):
+            yield from within(argument)
+
+    fields = {field.alias or name: field for name, field in model.model_fields.items()}
+    yield path, list(fields)
+    for key, field in fields.items():
+        for table in within(field.annotation):
+            yield from _tables(table, (*path, key))
 
 
-def _keys(table: tuple[str, ...]) -> list[str]:
-    return [field.alias or name for name, field in _TABLES[table].model_fields.items()] if table in _TABLES else []
-
-
-def _describe(mistake: Mapping[str, Any]) -> str:
+def _describe(model: type[Table], mistake: Mapping[str, Any], known: Vocabulary) -> str:
     place = [part for part in mistake["loc"] if part != "[key]"]
     where = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".")
     names = tuple(part for part in place if isinstance(part, str))
     if mistake["type"] == "extra_forbidden":
-        key, valid = names[-1], _keys(names[:-1])
-        homes = [".".join(table) for table in _TABLES if table and key in _keys(table)]
+        key, tables = names[-1], dict(_tables(model))
+        valid = tables.get(names[:1] + names[2:-1] if names[0] == "axis" else names[:-1], [])
+        if key in known.axes and "axes" in valid:
+            return f"{where}: an extra axis is written axes.{key}"
+        homes = [".".join(table) for table, keys in tables.items() if table and key in keys and table[0] != "axis"]
         advice = did_you_mean(key, valid) or (f"; it belongs under [{homes[0]}]" if homes else "")
         return f"{where}: unknown key{advice or '; the keys here are ' + ', '.join(valid)}"
     if mistake["type"] == "missing":

@@ -7,42 +7,59 @@ import datetime
 from typing import Any, Literal
 
 from packaging.specifiers import SpecifierSet
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from envbuild.catalog.recipe import axis_word
 from envbuild.config import values
-from envbuild.config.values import Tables, checked, one_or_more, version, version_range
-from envbuild.solver.model import DEFAULT_BASE
+from envbuild.config.tables import (
+    AxisTable,
+    CommandTable,
+    Conditions,
+    ImageTable,
+    Lines,
+    RuleTable,
+    SomeConditions,
+    SomeLines,
+    Table,
+)
+from envbuild.config.values import Tables, checked, one_or_more, version
 
 FORMAT = 1
-Frameworks = one_or_more(values.FRAMEWORK, 1)
+_ROOM_FOR_AXES = 48  # in a cell's id
+
+Frameworks: Any = one_or_more(values.FRAMEWORKS, 1)
 Cudas, Cudnns, Pythons = (one_or_more(version(axis), 1) for axis in ("cuda", "cudnn", "python"))
-CudaRanges, CudnnRanges, PythonRanges, DriverRanges = (
-    one_or_more(version_range(axis), 1) for axis in ("cuda", "cudnn", "python", "driver")
-)
-Cuda, Cudnn, Driver, Glibc = map(version, ("cuda", "cudnn", "driver", "glibc"))
-Requirements, AptPackages, Lines = map(one_or_more, (values.REQUIREMENT, values.APT, values.LINE))
-GpuConditions, Cubins = one_or_more(values.GPU_CONDITION, 1), one_or_more(values.CUBIN, 1)
+Cuda, Cudnn, Driver = map(version, ("cuda", "cudnn", "driver"))
+Cubins = one_or_more(values.CUBIN, 1)
 Specifier = checked(SpecifierSet, numbers=False)
-
-
-class Table(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        alias_generator=lambda name: name.replace("_", "-"),
-        populate_by_name=True,
-        use_attribute_docstrings=True,
-    )
 
 
 class AxesTable(Table):
     framework: Frameworks
-    """PEP 440 requirements, such as "torch==2.8.0". A range takes the newest release that fits the cell."""
+    """PEP 440 requirements, such as "torch==2.8.0". A range takes the newest release that fits the cell.
+    "torch + jax" puts two in one image."""
     cuda: Cudas = ["auto"]
     """Such as "12.8", "12.8.1" or "12"."""
     cudnn: Cudnns = ["auto"]
     """Such as "9.10". "auto" is the release that the framework ships or was tested with."""
     python: Pythons = ["auto"]
     """Such as "3.12" or "3.12.7"."""
+    axes: dict[str, SomeLines] = {}
+    """Extra axes: julia, mpi, gcc, numpy, base, flavour, or one of your own."""
+
+    @field_validator("axes")
+    @classmethod
+    def _are_known(cls, axes: dict[str, list[str]], info: ValidationInfo) -> dict[str, list[str]]:
+        for name, texts in axes.items():
+            for text in texts:
+                values.vocabulary(info).axis(name).check(text)
+                if name == "base":
+                    values.check_base(text)
+            if len({axis_word(name, text) for text in texts}) < len(set(texts)):
+                raise ValueError(f"two values of {name} would give cells the same id")
+        if sum(max(len(axis_word(name, it)) + 1 for it in texts) for name, texts in axes.items()) > _ROOM_FOR_AXES:
+            raise ValueError("these make a cell's id too long for a tag; move an axis with one value to [image]")
+        return axes
 
 
 class TargetTable(Table):
@@ -64,38 +81,6 @@ class TargetTable(Table):
         return self
 
 
-class Conditions(Table):
-    framework: Frameworks | None = None
-    """Such as "jax" or "torch<2.6"."""
-    cuda: CudaRanges | None = None
-    """Such as "12" or ">=12.4,<13"."""
-    cudnn: CudnnRanges | None = None
-    python: PythonRanges | None = None
-
-
-class SomeConditions(Conditions):
-    @model_validator(mode="after")
-    def _has_a_condition(self) -> SomeConditions:
-        if not self.model_fields_set & {"framework", "cuda", "cudnn", "python", "gpu", "driver"}:
-            raise ValueError("this matches every cell; give a framework, cuda, cudnn or python")
-        return self
-
-
-class ImageTable(Table):
-    base: values.BASE = DEFAULT_BASE
-    """Any glibc image, or "bootstrap:bookworm", which is made here without a registry."""
-    glibc: Glibc | None = None
-    """The base's glibc, where envbuild doesn't know the base."""
-    packages: Requirements = []
-    """More Python packages. Wheels only."""
-    apt: AptPackages = []
-    """More Debian or Ubuntu packages."""
-    compilers: bool = True
-    """Install gcc and g++, which torch.compile needs."""
-    env: dict[values.VARIABLE, values.LINE] = {}
-    """Environment variables."""
-
-
 class OverrideTable(ImageTable, SomeConditions):
     pass
 
@@ -103,16 +88,6 @@ class OverrideTable(ImageTable, SomeConditions):
 class SolveTable(Table):
     pypi_only: bool = False
     """Use only PyPI's builds, for sites that reach no other index."""
-
-
-class RuleTable(SomeConditions):
-    name: values.NAME
-    message: values.LINE
-    level: Literal["reject", "warn"] = "reject"
-    source: values.LINE = ""
-    gpu: GpuConditions | None = None
-    """A model, or compute capabilities such as "<7.5"."""
-    driver: DriverRanges | None = None
 
 
 class GpuTable(Table):
@@ -138,21 +113,8 @@ class FactTable(Table):
     source: values.LINE = ""
 
 
-class CheckTable(Conditions):
-    name: values.NAME
-    script: values.LINE | None = None
-    """A Python file, relative to matrix.toml. It passes by exiting 0."""
-    command: str | list[str] | None = None
-    """A program and its arguments, or one line for /bin/sh."""
-    files: Lines = []
-    """Files and folders to copy into its working directory."""
-    timeout: int | None = Field(default=None, ge=1)
-
-    @model_validator(mode="after")
-    def _runs_one_thing(self) -> CheckTable:
-        if bool(self.script) == bool(self.command):
-            raise ValueError("give either a script or a command")
-        return self
+class CheckTable(CommandTable, Conditions):
+    """It passes by exiting 0."""
 
 
 class SmokeTable(Table):
@@ -183,7 +145,11 @@ class GateTable(Table):
 
 class MatrixFile(Table):
     format: Literal[1] = 1
+    recipes: Lines = []
+    """Files that describe more frameworks."""
     matrix: AxesTable
+    axis: dict[str, AxisTable] = {}
+    """Extra axes of your own."""
     target: Tables[TargetTable] = []
     """Machines that the images are for. A cell is kept if it serves at least one."""
     exclude: Tables[SomeConditions] = []

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from envbuild.catalog import Catalog
 from envbuild.errors import EnvbuildError
-from envbuild.solver.model import DEFAULT_BASE, Cell, Request, Target
+from envbuild.solver.image import DEFAULT_BASE
+from envbuild.solver.model import Cell, Request, Target
 from envbuild.solver.search import Context, Solver
 from envbuild.solver.spec import FrameworkSpec
 from envbuild.versions import driver_text

@@ -7,8 +7,8 @@ import json
 import re
 import tarfile
 import tempfile
-from collections.abc import Iterator
-from typing import IO
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
 
 import zstandard
 from isal import igzip
@@ -25,7 +25,9 @@ from envbuild.images.loader import Built, Loader, stage_name
 from envbuild.images.tar import BLOCK, END, MTIME
 from envbuild.lock.file import Lock
 from envbuild.progress import Progress
-from envbuild.solver.model import Image
+from envbuild.solver.image import Image
+from envbuild.solver.model import Cell
+from envbuild.versions import dotted, ver
 
 BASES = "envbuild-base"
 # Logs and caches that hold the time, and the places where an engine mounts its own files.
@@ -37,6 +39,21 @@ _VOLATILE = re.compile(
 
 def base_key(image: Image, lock: Lock) -> str:
     return "base-" + fingerprint(render.base_dockerfile(image, lock), lock.refreshed.get(image.base))
+
+
+def check_base_stack(cell: Cell, config: Mapping[str, Any]) -> None:
+    """An image made from nvidia/cuda, under whatever name, states its CUDA and cuDNN in its variables."""
+    stack, variables = cell.chosen, dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
+    wanted = [("CUDA", variables.get("CUDA_VERSION"), stack.cuda.version)]
+    if stack.cudnn:
+        wanted.append(
+            ("cuDNN", variables.get("NV_CUDNN_VERSION") or variables.get("CUDNN_VERSION"), stack.cudnn.version)
+        )
+    for title, has, own in wanted:
+        if own and (found := re.match(r"\d+\.\d+", has or "")) and ver(found[0]) != own[:2]:
+            why = f"the cell has {dotted(own[:3])}, and programs could load either"
+            hint = f'set {title.lower()} = "{found[0]}", or take a base without it'
+            raise BuildError(f"{stack.image.base} brings {title} {has}", why, hint)
 
 
 class Bases:

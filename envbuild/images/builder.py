@@ -7,17 +7,20 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
-from envbuild.engine import Engine
+from envbuild.engine import Engine, Gpus
 from envbuild.files import fingerprint, human_size
 from envbuild.images import render
-from envbuild.images.base import Bases, base_key
+from envbuild.images.additions import Additions, additions_of
+from envbuild.images.base import Bases, base_key, check_base_stack
 from envbuild.images.blueprint import Blueprint, find_blueprint
 from envbuild.images.finishing import Finisher, scripts_version
 from envbuild.images.layers import LAYOUT, Layer, empty_layer
 from envbuild.images.loader import NOTHING, Below, Built, Loader, stage_name
-from envbuild.images.packages import keep_python, package_layers
+from envbuild.images.packages import keep_conda, package_layers
 from envbuild.images.sharing import LOADS_AT_ONCE, Stack, cuts, forks
 from envbuild.lock.file import Lock, LockedFile
+from envbuild.net.fetch import Fetcher
+from envbuild.net.sources import Sources
 from envbuild.progress import Advance, Progress
 from envbuild.solver.model import Cell
 from envbuild.turns import Turns
@@ -31,7 +34,15 @@ def recipe_of(cell: Cell, lock: Lock) -> str:
     files = [locked.layers, [file.sha256 for file in lock.files_of(cell.id)]]
     dockerfiles = render.base_dockerfile(image, lock), render.cell_dockerfile(cell)
     refreshed = [lock.refreshed[image.base]] if image.base in lock.refreshed else []
-    return fingerprint(LAYOUT, files, dockerfiles, scripts_version(), render.finish_settings(cell, lock), *refreshed)
+    return fingerprint(
+        LAYOUT,
+        files,
+        dockerfiles,
+        scripts_version(),
+        render.finish_settings(cell, lock),
+        *refreshed,
+        *additions_of(cell),
+    )
 
 
 def stack_of(cell: Cell, lock: Lock) -> Stack:
@@ -52,16 +63,18 @@ class Builder:
         self,
         engine: Engine,
         lock: Lock,
-        wait_for: Callable[[Sequence[LockedFile]], None],
+        fetcher: Fetcher,
+        gpus: Callable[[], Gpus],
         progress: Progress,
         repository: str = REPOSITORY,
         offline: bool = False,
     ) -> None:
-        """`wait_for` returns once those files are in the cache."""
-        self.engine, self.lock, self.wait_for = engine, lock, wait_for
+        """`gpus` gives those for a build step, or raises."""
+        self.engine, self.lock, self.wait_for = engine, lock, fetcher.wait
         self.progress, self.repository = progress, repository
         self.loader, self.finisher = Loader(engine, self._prepare), Finisher(engine, lock)
         self.bases = Bases(engine, self.loader, lock, progress, offline)
+        self.additions = Additions(self.loader, Sources(fetcher.store, fetcher.uv).get, gpus, offline)
         self._files: dict[Layer, list[LockedFile]] = {}
         self._forks: set[Stack] = set()
         self._stages: dict[Stack, Built] = {}
@@ -99,6 +112,7 @@ class Builder:
         """Once its base has been made, this may be called from several threads."""
         image, stack = cell.chosen.image, stack_of(cell, self.lock)
         base, built = self.bases.get(image, log)
+        check_base_stack(cell, base.config)
         self.finisher.check_glibc(image.base, built, self.lock.wheels_of(cell.id))
         size = sum(layer.estimate for layer in self.loader.missing([*base.layers, *stack[1:]]))
         with self.progress.step(f"load {cell.id} (up to {human_size(size)} new)", size) as advance:
@@ -106,11 +120,27 @@ class Builder:
         with self.progress.step(f"finish {cell.id}"):
             layers = [*base.layers, *stack[1:], *self.finisher.layers(cell, self._stages[stack], log)]
             config = self._settings(cell, base, log)
-            built = self.loader.load(self.name(cell), layers, config)
+        if additions_of(cell):
+            layers, config = self._with_additions(cell, base, layers, config, log)
+        built = self.loader.load(self.name(cell), layers, config)
         for layer in stack[1:]:  # the engine may have had a layer whose files a registry will want
             self._prepare(layer)
         Blueprint.of(layers, config).save(_key(cell, self.lock, base))
         return built
+
+    def _with_additions(
+        self, cell: Cell, base: Blueprint, layers: list[Layer], config: Mapping[str, Any], log: IO[bytes]
+    ) -> tuple[list[Layer], Mapping[str, Any]]:
+        """Running them again would give another image, so what they left in the cache is used while it lasts."""
+        earlier, image = find_cell_blueprint(cell, self.lock), cell.chosen.image
+        if earlier and all(layer.is_kept() for layer in earlier.layers[len(layers) :]):
+            return [*layers, *earlier.layers[len(layers) :]], earlier.config
+        with self.progress.step(f"run the steps of {cell.id}"):
+            layers = [*layers, *self.additions.run_steps(cell, layers, config, log)]
+            if render.is_customised(image):
+                layer, config = self.additions.build_dockerfile(cell, layers, base.config, log)
+                layers.append(layer)
+        return layers, config
 
     def _stack_up(self, base: Blueprint, stack: Stack, advance: Advance) -> None:
         """Each part is sent while the engine unpacks the one below."""
@@ -140,16 +170,16 @@ class Builder:
             if not layer.wheels:
                 with self._turns["python"]:  # one at a time, for the sake of memory
                     if not layer.is_kept():
-                        keep_python(files)
+                        keep_conda(layer, files)
 
     def _settings(self, cell: Cell, base: Blueprint, log: IO[bytes]) -> Mapping[str, Any]:
-        """The cell's Dockerfile changes no file, so it is built on an empty image with the base's settings."""
+        """envbuild's own Dockerfile changes no file, so it is built on an empty image with the base's settings."""
         hollow, tag = (Layer(base.config_digest), Layer("empty")), stage_name()
         with self._turns["empty"]:
             if hollow not in self._stages:
                 self._stages[hollow] = self.loader.stage([empty_layer()], base.config)
         try:
             arguments = {"PACKAGES": self._stages[hollow].id}
-            return self.engine.build(render.cell_dockerfile(cell), arguments, tag, log, network=False)
+            return self.engine.build(render.cell_dockerfile(cell, plain=True), arguments, tag, log, network=False)
         finally:
             self.engine.discard(tag)

@@ -51,7 +51,7 @@ class Finisher:
                 self._glibc[base.id] = said
         if not (found := re.search(r"(?:glibc|GNU libc\)|GLIBC.*\)) (\d+\.\d+)", self._glibc[base.id])):
             raise BuildError(f"{name} has no glibc", "CUDA's libraries need it", "use a Debian, Ubuntu or Rocky base")
-        needed, filename = max((wheel_glibc(it.filename) or (), it.filename) for it in wheels)
+        needed, filename = max((wheel_glibc(it.filename) or (), it.filename) for it in wheels) if wheels else ((), "")
         if ver(found[1]) < needed:
             why = f"{filename} needs {dotted(needed)}"
             raise BuildError(f"{name} has glibc {found[1]}", why, f'set glibc = "{found[1]}" under [image]')

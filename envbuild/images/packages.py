@@ -10,15 +10,15 @@ from pathlib import Path
 
 from envbuild import running
 from envbuild.files import fingerprint
-from envbuild.images import INCLUDE, PREFIX, SITE_PACKAGES
+from envbuild.images import INCLUDE, PREFIX, SITE_PACKAGES, TOOLCHAIN
 from envbuild.images.layers import LAYOUT, Layer, keep
 from envbuild.images.tar import Entry, folder_entries
-from envbuild.lock.file import PYTHON_LAYER, Lock, LockedFile
+from envbuild.lock.file import TOOLCHAIN_LAYER, Lock, LockedFile
 from envbuild.net.store import Store
 
 
-def layer_key(files: Sequence[LockedFile]) -> str:
-    return fingerprint(LAYOUT, sorted(file.sha256 for file in files))
+def layer_key(files: Sequence[LockedFile], toolchain: bool = False) -> str:
+    return fingerprint(LAYOUT, sorted(file.sha256 for file in files), *[TOOLCHAIN] * toolchain)
 
 
 def package_layers(lock: Lock, cell_id: str) -> dict[Layer, list[LockedFile]]:
@@ -26,28 +26,31 @@ def package_layers(lock: Lock, cell_id: str) -> dict[Layer, list[LockedFile]]:
     cell = lock.cells[cell_id]
     layers = {}
     for names in cell.layers:
-        files = [lock.files[name] for name in (cell.python if names == [PYTHON_LAYER] else names)]
+        files = [lock.files[name] for name in cell.filenames(names)]
         wheels = tuple((file.sha256, file.filename) for file in files if file.is_wheel)
         estimate = sum(file.unpacked or 4 * file.size for file in files)
-        layers[Layer(layer_key(files), estimate, wheels, tuple(file.sha256 for file in files))] = files
+        layers[
+            Layer(layer_key(files, names == [TOOLCHAIN_LAYER]), estimate, wheels, tuple(file.sha256 for file in files))
+        ] = files
     return layers
 
 
-def keep_python(files: Sequence[LockedFile]) -> None:
+def keep_conda(layer: Layer, files: Sequence[LockedFile]) -> None:
     from envbuild.net import conda
 
+    prefix = PREFIX if layer.key == layer_key(files) else TOOLCHAIN
     with tempfile.TemporaryDirectory(dir=running.scratch()) as scratch:
         folder = Path(scratch, "env")
-        conda.install({file: Store.path(file.sha256) for file in files}, folder, PREFIX)
-        keep(layer_key(files), _versionless(folder_entries(folder, PREFIX[1:])))
+        conda.install({file: Store.path(file.sha256) for file in files}, folder, prefix)
+        keep(layer.key, _versionless(folder_entries(folder, prefix[1:]), prefix))
 
 
-def _versionless(entries: Iterable[Entry]) -> Iterator[Entry]:
+def _versionless(entries: Iterable[Entry], prefix: str) -> Iterator[Entry]:
     """Move site-packages and the headers behind symlinks. conda-meta would name this host's paths, so it goes."""
     moves = {rf"{PREFIX}/lib/python3\.\d+/site-packages": SITE_PACKAGES, rf"{PREFIX}/include/python3\.\d+m?": INCLUDE}
     for entry in entries:
         path = f"/{entry.path}"
-        if path.startswith((f"{PREFIX}/conda-meta/", f"{PREFIX}/CACHEDIR.TAG", f"{PREFIX}/.guard")):
+        if path.startswith((f"{prefix}/conda-meta/", f"{prefix}/CACHEDIR.TAG", f"{prefix}/.guard")):
             continue
         for pattern, target in moves.items():
             if found := re.match(f"({pattern})/(.*)", path):

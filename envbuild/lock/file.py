@@ -15,7 +15,7 @@ from envbuild.versions import Ver, ver
 
 FORMAT = 1
 CONDA = "conda-forge"
-PYTHON_LAYER = "python"
+PYTHON_LAYER, TOOLCHAIN_LAYER = "python", "toolchain"
 # These end up in paths and Dockerfiles, and a lock can come from anyone's pull request.
 Word = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+!-]*$")]
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
@@ -53,9 +53,14 @@ class LockedCell(BaseModel, frozen=True):
     inputs: str  # a fingerprint of what was asked for; the cell is stale once that differs
     glibc: Annotated[str, StringConstraints(pattern=r"^[0-9]+\.[0-9]+$")]  # what it was resolved for
     python: list[Word] = []
-    layers: list[list[Word]] = []  # wheels, bottom layer first; ["python"] stands for the conda packages
+    conda: list[str] = []  # what was asked of conda beyond Python
+    toolchain: list[Word] = []  # conda packages in a prefix of their own
+    layers: list[list[Word]] = []  # bottom layer first; ["python"] and ["toolchain"] stand for those lists
     forced: dict[Word, Word] = {}  # releases put in place of the framework's own pins
     rejected: list[LockedReason] = []
+
+    def filenames(self, layer: list[str]) -> list[str]:
+        return {PYTHON_LAYER: self.python, TOOLCHAIN_LAYER: self.toolchain}.get(layer[0], layer) if layer else []
 
 
 class Lock(BaseModel):
@@ -85,7 +90,7 @@ def python_of(files: Sequence[LockedFile]) -> Ver:
 
 
 def _filenames(cell: LockedCell) -> list[str]:
-    return [*cell.python, *(name for layer in cell.layers if layer != [PYTHON_LAYER] for name in layer)]
+    return list(dict.fromkeys([*cell.python, *(name for layer in cell.layers for name in cell.filenames(layer))]))
 
 
 def read_lock(path: Path) -> Lock:

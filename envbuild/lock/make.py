@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -12,17 +12,25 @@ from packaging.utils import canonicalize_name
 
 from envbuild.config.project import Project
 from envbuild.errors import MachineError
-from envbuild.lock.file import PYTHON_LAYER, Lock, LockedBase, LockedCell, LockedFile, LockedReason, python_of
+from envbuild.lock.conda import CondaResolver, Environment
+from envbuild.lock.file import (
+    PYTHON_LAYER,
+    TOOLCHAIN_LAYER,
+    Lock,
+    LockedBase,
+    LockedCell,
+    LockedReason,
+    python_of,
+)
 from envbuild.lock.order import Unit, order_layers, unit_of, units_of
 from envbuild.lock.state import cell_inputs, is_current, needs_digest, uses_apt
-from envbuild.lock.wheels import RejectedError, Resolved, WheelResolver
-from envbuild.net import conda
+from envbuild.lock.wheels import RejectedError, Resolved, Supplied, WheelResolver
 from envbuild.net.store import Store
 from envbuild.net.uv import Uv
 from envbuild.progress import Progress
 from envbuild.solver.matrix import choice_of
 from envbuild.solver.model import Cell, glibc_of
-from envbuild.versions import dotted, ver
+from envbuild.versions import dotted
 
 T = TypeVar("T")
 
@@ -42,7 +50,7 @@ class Locker:
         self.project, self.old, self.pin_base, self.progress = project, old, pin_base, progress
         self.update = set(map(canonicalize_name, update))
         self.resolver = WheelResolver(project.catalog, Uv(store.http, project.folder), store, project.context.ignored)
-        self._solve_python = functools.cache(conda.solve_python)
+        self.conda = CondaResolver(old, self.update)
         self.faults: dict[str, MachineError] = {}
 
     def lock(self, cells: Sequence[Cell], selected: Collection[str]) -> Lock:
@@ -53,21 +61,25 @@ class Locker:
         lock.choices = {cell.request.key: dict(choice_of(cell)) for cell in allowed}
         self._lock_bases(lock, allowed, selected)
         todo = [cell for cell in allowed if cell.id in selected and cell.id not in self.faults and self._moves(cell)]
-        pythons = {cell.id: self._attempt(lock, cell, self._python) for cell in todo}
+        environments = {cell.id: found for cell in todo if (found := self._attempt(lock, cell, self._environment))}
+        todo = [cell for cell in todo if cell.id in environments]
         with ThreadPoolExecutor(4) as pool:
-            wheels = functools.partial(self._wheels, pythons)
-            resolved = list(pool.map(lambda cell: pythons[cell.id] and self._attempt(lock, cell, wheels), todo))
-        fresh = {cell.id: (cell, it) for cell, it in zip(todo, resolved, strict=True) if isinstance(it, Resolved)}
-        files = {name: [*(pythons[name] or ()), *it.files] for name, (_, it) in fresh.items()}
-        lock.files |= {file.filename: file for each in files.values() for file in each}
+            wheels = functools.partial(self._wheels, environments)
+            resolved = list(pool.map(lambda cell: self._attempt(lock, cell, wheels), todo))
+        fresh = {cell.id: (cell, environments[cell.id], it) for cell, it in zip(todo, resolved, strict=True) if it}
+        units = {name: units_of([*conda.files, *it.files], conda.toolchain) for name, (_, conda, it) in fresh.items()}
+        for _, conda, it in fresh.values():
+            lock.files |= {file.filename: file for file in (*conda.files, *conda.toolchain, *it.files)}
         self._refuse_changed_files(lock)
-        settled = [self._units(name) for name in kept]
-        for name, order in order_layers({name: units_of(each) for name, each in files.items()}, settled).items():
-            cell, it = fresh[name]
+        for name, order in order_layers(units, [self._units(name) for name in kept]).items():
+            cell, conda, it = fresh[name]
+            groups = {unit.group: list(unit.filenames) for unit in order}
             lock.cells[name] = LockedCell(
                 inputs=cell_inputs(cell, self.project),
                 glibc=dotted(glibc_of(cell)),
-                python=sorted(file.filename for file in files[name] if not file.is_wheel),
+                python=groups[PYTHON_LAYER],
+                conda=conda.asked,
+                toolchain=groups.get(TOOLCHAIN_LAYER, []),
                 layers=[unit.listed for unit in order],
                 forced=it.forced,
             )
@@ -104,32 +116,23 @@ class Locker:
             self.faults[cell.id] = error
         return None
 
-    def _python(self, cell: Cell) -> list[LockedFile]:
-        wanted, glibc = cell.chosen.python, glibc_of(cell)
-        for _, other in sorted(self.old.cells.items(), key=lambda pair: pair[0] != cell.id):
-            files = [self.old.files[filename] for filename in other.python]
-            has = python_of(files)
-            fits = has[: len(wanted)] == wanted and ver(other.glibc) <= glibc
-            if fits and not self.update & {file.name for file in files}:
-                return files
-        try:
-            return self._solve_python(wanted, glibc)
-        except conda.NoPythonError as error:
-            raise RejectedError("python-release", "python", str(error), "conda-forge") from None
+    def _environment(self, cell: Cell) -> Environment:
+        with self.progress.step(f"lock {cell.id} on conda-forge", quiet=True):
+            return self.conda.resolve(cell)
 
-    def _wheels(self, pythons: dict[str, list[LockedFile] | None], cell: Cell) -> Resolved:
+    def _wheels(self, environments: Mapping[str, Environment], cell: Cell) -> Resolved:
         # Keep to the releases that the lock has already, this cell's own above all.
         own = self.old.wheels_of(cell.id) if cell.id in self.old.cells else []
         earlier = {it.name: it.version for it in (*self.old.files.values(), *own) if it.is_wheel}
         preferences = {name: version for name, version in earlier.items() if name not in self.update}
         with self.progress.step(f"lock {cell.id}"):
-            python = python_of(pythons[cell.id] or [])
-            return self.resolver.resolve(cell.chosen, python, glibc_of(cell), preferences)
+            conda = environments[cell.id]
+            supplied = Supplied(conda.python_packages, conda.has_cuda)
+            return self.resolver.resolve(cell.chosen, python_of(conda.files), glibc_of(cell), preferences, supplied)
 
     def _units(self, cell_id: str) -> list[Unit]:
         cell = self.old.cells[cell_id]
-        layers = [cell.python if layer == [PYTHON_LAYER] else layer for layer in cell.layers]
-        return [unit_of([self.old.files[name] for name in layer]) for layer in layers]
+        return [unit_of([self.old.files[name] for name in cell.filenames(layer)], layer[0]) for layer in cell.layers]
 
     def _refuse_changed_files(self, lock: Lock) -> None:
         for filename, file in self.old.files.items():

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from envbuild.catalog.nvidia import component_of
-from envbuild.lock.file import PYTHON_LAYER, LockedFile
+from envbuild.lock.file import PYTHON_LAYER, TOOLCHAIN_LAYER, LockedFile
 
 OWN_LAYER_FROM = 8_000_000
+CONDA_LAYER_FROM = 100_000_000
 MOST_OWN_LAYERS = 80  # an image holds about 125 layers, and the base and the user's steps need some
 
 
@@ -20,34 +21,37 @@ class Unit:
     filenames: tuple[str, ...]
     size: int = field(compare=False)
     volatility: int = field(compare=False)  # how likely a cell added later is to differ in it
+    group: str = ""  # its name in the lock, if it is of several conda packages
 
     @property
     def listed(self) -> list[str]:
-        return list(self.filenames) if self.filenames[0].endswith(".whl") else [PYTHON_LAYER]
+        return [self.group] if self.group else list(self.filenames)
 
 
-def unit_of(files: Sequence[LockedFile]) -> Unit:
+def unit_of(files: Sequence[LockedFile], name: str = "") -> Unit:
+    group = name if name in (PYTHON_LAYER, TOOLCHAIN_LAYER) else ""
     if not files[0].is_wheel:
-        volatility = 4
+        volatility = {PYTHON_LAYER: 4, TOOLCHAIN_LAYER: 2}.get(group, 0)
     elif any("-none-" not in file.filename for file in files):
         volatility = 5
     elif len(files) > 1:
         volatility = 3
     else:
         volatility = {None: 2, "cudnn": 1}.get(component_of(files[0].name), 0)
-    return Unit(tuple(sorted(file.filename for file in files)), sum(file.size for file in files), volatility)
+    return Unit(tuple(sorted(file.filename for file in files)), sum(file.size for file in files), volatility, group)
 
 
-def units_of(files: Iterable[LockedFile]) -> set[Unit]:
-    groups: dict[str, list[LockedFile]] = defaultdict(list)
+def units_of(files: Iterable[LockedFile], toolchain: Sequence[LockedFile] = ()) -> set[Unit]:
+    groups: dict[str, list[LockedFile]] = defaultdict(list, {TOOLCHAIN_LAYER: list(toolchain)} if toolchain else {})
     for place, file in enumerate(sorted(files, key=lambda file: (not file.is_wheel, -file.size, file.filename))):
         if not file.is_wheel:
-            groups[PYTHON_LAYER].append(file)
+            alone = file.size >= CONDA_LAYER_FROM and file.subdir != "noarch"  # a noarch one may need Python to install
+            groups[file.filename if alone else PYTHON_LAYER].append(file)
         elif file.size >= OWN_LAYER_FROM and place < MOST_OWN_LAYERS:
             groups[file.filename].append(file)
         else:
             groups["any Python" if "-none-" in file.filename else "one Python"].append(file)
-    return set(map(unit_of, groups.values()))
+    return set(map(unit_of, groups.values(), groups))
 
 
 def order_layers(new: Mapping[str, set[Unit]], settled: Iterable[Sequence[Unit]]) -> dict[str, list[Unit]]:

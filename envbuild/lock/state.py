@@ -8,7 +8,9 @@ from envbuild.config.project import Project
 from envbuild.config.values import BOOTSTRAP
 from envbuild.files import fingerprint
 from envbuild.lock.file import Lock
-from envbuild.solver.model import Cell, Image, Reason, glibc_of
+from envbuild.solver.image import Image
+from envbuild.solver.model import Cell, Reason, glibc_of
+from envbuild.solver.supply import needs_nvcc
 from envbuild.versions import ver
 
 
@@ -25,7 +27,10 @@ def cell_inputs(cell: Cell, project: Project) -> str:
     """What the user asked for, and none of the catalog's pins: a newer envbuild must not make a lock stale."""
     build, _, _, _, image = cell.chosen
     lifted = "numpy-abi" in project.context.ignored
-    return fingerprint(cell.id, build.index and build.index.name, sorted(image.packages), lifted)[:16]
+    libraries = [it.libraries for it in cell.chosen.builds if it.limits]
+    more = [sorted(image.conda), sorted(image.conda_omit), image.devel, image.gcc, needs_nvcc(cell.chosen), libraries]
+    asked = cell.id, build.index and build.index.name, sorted(image.packages), lifted
+    return fingerprint(*asked, *(more if any(more) else ()))[:16]
 
 
 def is_current(lock: Lock, cell: Cell, project: Project) -> bool:

@@ -6,19 +6,31 @@ import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from packaging.requirements import Requirement
-from packaging.version import Version
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
 
 from envbuild.catalog import Catalog
-from envbuild.catalog.nvidia import TOOLKIT, applicable, component_of, cuda_major_of, read_needs
+from envbuild.catalog.model import Build
+from envbuild.catalog.nvidia import (
+    TOOLKIT,
+    Need,
+    applicable,
+    component_of,
+    cuda_major_of,
+    is_exact,
+    project_of,
+    read_needs,
+)
 from envbuild.catalog.update import toolkit_components
 from envbuild.lock.file import LockedFile
 from envbuild.net.store import Store
 from envbuild.net.uv import Question, UnsatisfiableError, Uv, Wheel
 from envbuild.net.wheelinfo import UNREADABLE, WheelInfo
 from envbuild.solver.model import Reason, Stack
-from envbuild.solver.pins import Toolkit, own_toolkit, plan_pins
+from envbuild.solver.pins import Pins, Toolkit, own_toolkit, pins_for
 from envbuild.versions import Ver, dotted, starts_with
 
 ALWAYS = ("numpy", "pip")  # the suite needs one, and people need the other
@@ -36,44 +48,73 @@ class Resolved:
     forced: dict[str, str]
 
 
+class Supplied(NamedTuple):
+    """What conda-forge has put into the image already."""
+
+    packages: Mapping[str, str]
+    cuda: bool
+
+
+NOTHING = Supplied({}, False)
+
+
 class WheelResolver:
     def __init__(self, catalog: Catalog, uv: Uv, store: Store, ignored: frozenset[str] = frozenset()) -> None:
         self.catalog, self.uv, self.store, self.ignored = catalog, uv, store, ignored
 
-    def resolve(self, stack: Stack, python: Ver, glibc: Ver, preferences: Mapping[str, str]) -> Resolved:
+    def resolve(
+        self, stack: Stack, python: Ver, glibc: Ver, preferences: Mapping[str, str], conda: Supplied = NOTHING
+    ) -> Resolved:
         """Raises RejectedError if these packages can't share an image."""
-        question = Question(stack.build.requirements, python, glibc, stack.build.index, dependencies=False)
-        own = self._ask(question, "framework")
-        requires = [line for _, info in own.values() for line in info.requires]
-        needs = read_needs(requires, python, stack.build.extras)
-        toolkit = own_toolkit(self.catalog, stack, needs) or self._new_toolkit(stack, question)
-        pins = plan_pins(self.catalog, stack, needs, toolkit)
-        extras = {it.name: f"[{','.join(sorted(it.extras))}]" for it in applicable(requires, python) if it.extras}
-        limits = [f"numpy{stack.build.numpy_abi}"] if self._limits_numpy(stack) else []
+        question = Question((), python, glibc, stack.build.index, dependencies=False)
+        own = {it: self._ask(replace(question, requirements=it.requirements), "framework") for it in stack.builds}
+        requires = {it: [line for _, info in found.values() for line in info.requires] for it, found in own.items()}
+        needs = {it: read_needs(lines, python, it.extras) for it, lines in requires.items()}
+        pins = self._pins(stack, needs, question, conda)
+        extras = {
+            it.name: f"[{','.join(sorted(it.extras))}]" for it in applicable(requires[stack.build], python) if it.extras
+        }
+        wanted = [*(line for it in stack.builds for line in it.requirements), *ALWAYS, *_lines(pins.required)]
         question = replace(
             question,
-            requirements=[*stack.build.requirements, *ALWAYS, *_lines(pins.required), *stack.image.packages],
-            constraints=[*_lines(pins.constraints), *limits],
+            requirements=[*wanted, *stack.image.packages],
+            constraints=[*_lines(pins.constraints), *self._numpy_limits(stack)],
             overrides=[f"{name}{extras.get(name, '')}{pin}" for name, pin in pins.overrides.items()],
+            excludes=sorted(conda.packages),
             preferences=preferences,
             dependencies=True,
         )
         chosen = self._ask(question, "package")
         forced = {name: chosen[name][0].version for name in pins.overrides if name in chosen}
-        _hold_others_to(forced, chosen, set(own), stack, python)
-        _refuse_other_cudas(chosen, stack)
+        roots = applicable(question.requirements, python)
+        _hold_others_to(forced, "the cell's is", roots, chosen, set(own[stack.build]), python)
+        _hold_others_to(conda.packages, "conda-forge supplies", roots, chosen, set(), python)
+        if stack.image.partner:
+            _hold_partner_to(chosen, stack.image.partner, needs[stack.image.partner])
+        _refuse_other_cudas(chosen, stack, conda.cuda)
         _refuse_clashing_paths(chosen)
         return Resolved([file for file, _ in chosen.values()], forced)
 
+    def _pins(
+        self, stack: Stack, needs: Mapping[Build, Mapping[str, Need]], question: Question, conda: Supplied
+    ) -> Pins:
+        if not stack.cuda.version:
+            return Pins()
+        if conda.cuda:  # its toolkit has no ptxas
+            needed = any("cuda-nvcc" in it.framework.components for it in stack.builds)
+            return Pins({project_of("cuda-nvcc", stack.cuda.version[0]): ""} if needed else {})
+        toolkit = own_toolkit(self.catalog, stack, needs[stack.build]) or self._new_toolkit(stack, question)
+        return pins_for(self.catalog, stack, needs, toolkit)
+
     def resolve_without_cuda(self, stack: Stack, glibc: Ver) -> None:
         """For a stack whose CUDA comes from NVIDIA's installers. Raises RejectedError like `resolve`."""
-        build = stack.build
-        limits = [f"numpy{build.numpy_abi}"] if self._limits_numpy(stack) else []
-        wanted = [*build.requirements, *stack.image.packages]
-        self._ask(Question(wanted, stack.python, glibc, build.index, limits), "package")
+        wanted = [*(line for it in stack.builds for line in it.requirements), *stack.image.packages]
+        self._ask(Question(wanted, stack.python, glibc, stack.build.index, self._numpy_limits(stack)), "package")
 
     def newest_release_with(self, stack: Stack, glibc: Ver, versions: object) -> Version | None:
         """The framework's release that uv would pick beside the extra packages."""
+        if not stack.build.requirements:
+            return None
         project = Requirement(stack.build.requirements[0]).name
         try:
             found = self.uv.resolve(Question([f"{project}{versions}", *stack.image.packages], stack.python, glibc))
@@ -81,12 +122,11 @@ class WheelResolver:
             return None
         return Version(found[project][0].version)
 
-    def _limits_numpy(self, stack: Stack) -> bool:
+    def _numpy_limits(self, stack: Stack) -> list[str]:
         """A weak or ignored limit still picks the default, but gives way to a NumPy that the user names."""
-        build = stack.build
         named = any(it.name == "numpy" and it.specifier for it in applicable(stack.image.packages, stack.python))
-        firm = build.known and "numpy-abi" not in build.weak and "numpy-abi" not in self.ignored
-        return bool(build.numpy_abi) and (firm or not named)
+        firm = [it for it in stack.builds if it.known and "numpy-abi" not in {*it.weak, *self.ignored}]
+        return [f"numpy{it.numpy_abi}" for it in stack.builds if it.numpy_abi and (it in firm or not named)]
 
     def _new_toolkit(self, stack: Stack, question: Question) -> Toolkit | None:
         if stack.cuda.known:
@@ -96,6 +136,8 @@ class WheelResolver:
         return Toolkit(file.version, toolkit_components(info.requires))
 
     def _ask(self, question: Question, axis: str) -> dict[str, tuple[LockedFile, WheelInfo]]:
+        if not question.requirements:
+            return {}
         try:
             wheels = [candidates[0] for candidates in self.uv.resolve(question).values()]
         except UnsatisfiableError as error:
@@ -117,17 +159,19 @@ def _lines(pins: Mapping[str, str]) -> list[str]:
     return [name + pin for name, pin in pins.items()]
 
 
-def _hold_others_to(forced: Mapping[str, str], chosen: Chosen, own: set[str], stack: Stack, python: Ver) -> None:
-    """uv's overrides silence every package's pin, but only the framework's was meant."""
+def _hold_others_to(
+    forced: Mapping[str, str], whose: str, roots: list[Requirement], chosen: Chosen, own: set[str], python: Ver
+) -> None:
+    """uv's overrides and excludes silence every package's pin, but only those of `own` were meant."""
     if not forced:
         return
-    pending: list[tuple[str, Requirement]] = [("the cell", it) for it in applicable(stack.image.packages, python)]
+    pending: list[tuple[str, Requirement]] = [("the cell", it) for it in roots]
     pending += [("the cell", Requirement(name)) for name in chosen]
     seen = set()
     while pending:
         who, wanted = pending.pop()
-        if wanted.name in forced and who not in own and not wanted.specifier.contains(forced[wanted.name], True):
-            message = f"{who} needs {wanted.name}{wanted.specifier}, and the cell's is {forced[wanted.name]}"
+        if wanted.name in forced and who not in own and not _allows(wanted.specifier, forced[wanted.name]):
+            message = f"{who} needs {wanted.name}{wanted.specifier}, and {whose} {forced[wanted.name]}"
             raise RejectedError("resolution", "package", message)
         if wanted.name in chosen and (key := (wanted.name, frozenset(wanted.extras))) not in seen:
             seen.add(key)
@@ -135,20 +179,42 @@ def _hold_others_to(forced: Mapping[str, str], chosen: Chosen, own: set[str], st
             pending += [(wanted.name, it) for it in requires]
 
 
-def _refuse_other_cudas(chosen: Chosen, stack: Stack) -> None:
-    major = stack.cuda.version[0]
+def _allows(specifier: SpecifierSet, version: str) -> bool:
+    try:
+        return specifier.contains(Version(version), True)
+    except InvalidVersion:  # conda's numbers are freer
+        return not specifier
+
+
+def _hold_partner_to(chosen: Chosen, partner: Build, needs: Mapping[str, Need]) -> None:
+    """The ranges of its CUDA extras, which the resolver never saw. The rules have judged CUDA itself and cuDNN."""
+    has = {component_of(name): file for name, (file, _) in chosen.items()}
+    for component, need in needs.items():
+        file, judged = has.get(component), component in ("cuda-runtime", "cudnn", TOOLKIT) or is_exact(need.specifier)
+        if file and not judged and not _allows(SpecifierSet(need.specifier), file.version):
+            message = f"{partner} needs {file.name}{need.specifier}, and the cell's is {file.version}"
+            raise RejectedError("resolution", "package", message, "the packages' metadata")
+
+
+def _refuse_other_cudas(chosen: Chosen, stack: Stack, from_conda: bool) -> None:
     source = "the resolved packages"
+    if from_conda or not stack.cuda.version:
+        for name in (name for name in chosen if component_of(name) not in (None, "cuda-nvcc")):
+            has = f"takes CUDA {stack.cuda} from conda-forge" if from_conda else "names no CUDA"
+            raise RejectedError("mixed-cuda", "package", f"the packages bring {name}, and the cell {has}", source)
+        return
+    major = stack.cuda.version[0]
     for name, (file, _) in chosen.items():
         if (other := cuda_major_of(name, file.version)) and other != major:
             message = f"{name} {file.version} belongs to CUDA {other}, and one image can't mix it with CUDA {major}"
             raise RejectedError("mixed-cuda", "package", message, source)
-    has = {component_of(name): Version(file.version).release for name, (file, _) in chosen.items()}
+    found = {component_of(name): Version(file.version).release for name, (file, _) in chosen.items()}
     named = {"cuda-runtime": stack.cuda.version[:2], "cudnn": stack.cudnn.version if stack.cudnn else ()}
     for component, version in named.items():
-        if component in has and not starts_with(has[component], version):
-            message = f"the packages bring {component} {dotted(has[component])}, and the cell names {dotted(version)}"
+        if component in found and not starts_with(found[component], version):
+            message = f"the packages bring {component} {dotted(found[component])}, and the cell names {dotted(version)}"
             raise RejectedError("mixed-cuda", "package", message, source)
-    if "cuda-runtime" not in has and not stack.build.bundled:
+    if "cuda-runtime" not in found and not stack.build.bundled:
         raise RejectedError("mixed-cuda", "cuda", f"no wheel supplies CUDA {stack.cuda} to {stack.build}", source)
 
 

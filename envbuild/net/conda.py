@@ -1,4 +1,4 @@
-"""conda-forge, where each image's Python comes from, through py-rattler."""
+"""conda-forge, where each image's Python, compilers and older CUDA come from, through py-rattler."""
 
 from __future__ import annotations
 
@@ -7,20 +7,26 @@ import contextlib
 import functools
 import os
 import re
+import tarfile
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import rattler
 from rattler import exceptions, package_streaming
 
-from envbuild.errors import BuildError, MachineError
-from envbuild.files import MOST_UNPACKED, cache_dir, config_home, human_size
+from envbuild.errors import BuildError, InputError, MachineError
+from envbuild.files import MOST_IN_MEMORY, MOST_UNPACKED, cache_dir, config_home, human_size
 from envbuild.lock.file import CONDA, LockedFile
 from envbuild.versions import Ver, dotted
 
+_PLATFORMS: list[Any] = ["linux-64", "noarch"]
+_INDEX = "info/index.json"
 
-class NoPythonError(Exception):
+
+class UnsolvableError(Exception):
     pass
 
 
@@ -64,23 +70,67 @@ def _gateway() -> rattler.Gateway:
     return rattler.Gateway(cache_dir=cache_dir() / "repodata", client=rattler.Client.default_client())
 
 
+@dataclass(frozen=True)
+class Question:
+    specs: Sequence[str]
+    glibc: Ver
+    constraints: Sequence[str] = ()
+    omitted: Sequence[str] = ()  # packages that count as installed
+    cuda: str = ""
+
+
+def python_spec(python: Ver) -> str:
+    """Free-threaded builds end in "t" and can't load ordinary wheels."""
+    return f"python {dotted(python)}.* " + (f"*_cp3{python[1]}" if python >= (3, 13) else "*_cpython")
+
+
 def solve_python(python: Ver, glibc: Ver) -> list[LockedFile]:
+    try:
+        files = solve(Question([python_spec(python)], glibc))
+    except UnsolvableError as error:
+        raise UnsolvableError(f"conda-forge has no Python {dotted(python)} for glibc {dotted(glibc)}") from error
+    if not all(re.fullmatch(r"[0-9.]+", file.version) for file in files if file.name == "python"):
+        raise UnsolvableError(f"conda-forge has only a pre-release of Python {dotted(python)}")
+    return files
+
+
+def solve(question: Question, preferred: Sequence[LockedFile] = ()) -> list[LockedFile]:
+    given = {"__glibc": dotted(question.glibc), "__linux": "4.18", "__unix": "0", "__cuda": question.cuda}
     machine = [
         rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0"))
-        for name, version in (("__glibc", dotted(glibc)), ("__linux", "4.18"), ("__unix", "0"))
+        for name, version in {**given, **dict.fromkeys(question.omitted, "0")}.items()
+        if version
     ]
-    # Free-threaded builds end in "t" and can't load ordinary wheels.
-    spec = f"python {dotted(python)}.* " + (f"*_cp3{python[1]}" if python >= (3, 13) else "*_cpython")
-    solving = rattler.solve([channel_url()], [spec], _gateway(), ["linux-64", "noarch"], virtual_packages=machine)
+    specs, constraints = list(map(_spec, question.specs)), list(map(_spec, question.constraints))
+
+    async def solving() -> list[rattler.RepoDataRecord]:
+        sources, filenames = [channel_url()], {file.filename for file in preferred}
+        names = [file.name for file in preferred]
+        listed = await _gateway().query(sources, _PLATFORMS, names, recursive=False) if preferred else []
+        kept = [record for records in listed for record in records if record.file_name in filenames]
+        return await rattler.solve(
+            sources, specs, _gateway(), _PLATFORMS, kept, virtual_packages=machine, constraints=constraints
+        )
+
     try:
-        records = asyncio.run(solving)
+        return [_locked(record) for record in asyncio.run(solving())]
     except exceptions.SolverError as error:
-        raise NoPythonError(f"conda-forge has no Python {dotted(python)} for glibc {dotted(glibc)}") from error
+        raise UnsolvableError(_plainly(str(error))) from error
     except (exceptions.GatewayError, exceptions.InvalidChannelError, exceptions.FetchRepoDataError) as error:
         raise MachineError("can't read conda-forge", str(error), "check the network and your conda settings") from error
-    if not all(re.fullmatch(r"[0-9.]+", str(it.version)) for it in records if it.name.normalized == "python"):
-        raise NoPythonError(f"conda-forge has only a pre-release of Python {dotted(python)}")
-    return [_locked(record) for record in records]
+
+
+def _spec(text: str) -> rattler.MatchSpec:
+    try:
+        return rattler.MatchSpec(re.sub(r"^([\w.-]+)=([^=<>, ]+)=([^=<>, ]+)$", r"\1 \2 \3", text))
+    except exceptions.InvalidMatchSpecError as error:
+        raise InputError(f"{text!r} is not a conda package", str(error), 'write it like "ffmpeg=7"') from None
+
+
+def _plainly(report: str) -> str:
+    """The solver's tree of causes on one line."""
+    text = " ".join(re.sub(r"[│├└─]|\([A-Z]\)|Cannot solve the request because of:", " ", report).split())
+    return text if len(text) <= 500 else f"{text[:500].rpartition(' ')[0]} ..."
 
 
 def _locked(record: rattler.RepoDataRecord) -> LockedFile:
@@ -97,12 +147,29 @@ def _locked(record: rattler.RepoDataRecord) -> LockedFile:
     )
 
 
-async def _check_size(path: Path) -> None:
-    archive, total = await package_streaming.PackageArchive.from_path(path), 0
+async def _index_of(path: Path) -> bytes:
+    """Its index.json, once it is known not to unpack to too much."""
+    total, index = 0, b""
+
+    def count(size: int) -> None:
+        nonlocal total
+        if (total := total + size) > MOST_UNPACKED:
+            raise BuildError(f"{path.name} unpacks to more than the limit of {human_size(MOST_UNPACKED)}")
+
+    if path.name.endswith(".tar.bz2"):  # slow to inflate, and rattler would do that once for each section
+        with tarfile.open(path, "r:bz2") as tar:
+            for member in tar:
+                count(member.size)
+                if member.name == _INDEX and (file := tar.extractfile(member)):
+                    index = file.read(MOST_IN_MEMORY)
+        return index
+    archive = await package_streaming.PackageArchive.from_path(path)
     for section in ("info", "pkg"):
         async for entry in archive.stream(section):
-            if (total := total + entry.size) > MOST_UNPACKED:
-                raise BuildError(f"{path.name} unpacks to more than the limit of {human_size(MOST_UNPACKED)}")
+            count(entry.size)
+            if entry.name == _INDEX and entry.size < MOST_IN_MEMORY:
+                index = await entry.read()
+    return index
 
 
 def install(files: Mapping[LockedFile, Path], folder: Path, prefix: str) -> None:
@@ -111,13 +178,10 @@ def install(files: Mapping[LockedFile, Path], folder: Path, prefix: str) -> None
         records = []
         try:
             for file, path in files.items():
-                archive, unpacked = Path(scratch, file.filename), Path(scratch, f"{file.name}.d")
+                archive, index = Path(scratch, file.filename), Path(scratch, f"{file.name}.json")
                 archive.symlink_to(path)
-                asyncio.run(_check_size(archive))
-                package_streaming.extract(archive, unpacked)
-                package = rattler.PackageRecord.from_index_json(
-                    unpacked / "info" / "index.json", file.size, file.sha256
-                )
+                index.write_bytes(asyncio.run(_index_of(archive)))
+                package = rattler.PackageRecord.from_index_json(index, file.size, file.sha256)
                 records.append(
                     rattler.RepoDataRecord(package, file.filename, archive.as_uri(), archive.parent.as_uri())
                 )
@@ -131,7 +195,14 @@ def install(files: Mapping[LockedFile, Path], folder: Path, prefix: str) -> None
                 alternative_target_prefix=prefix,
             )
             asyncio.run(installing)
-        except (exceptions.ExtractError, exceptions.InstallerError, exceptions.IoError, OSError) as error:
+        except (
+            exceptions.ExtractError,
+            exceptions.InstallerError,
+            exceptions.IoError,
+            tarfile.TarError,
+            EOFError,
+            OSError,
+        ) as error:
             of_the_host = getattr(error, "errno", None) or re.search("No space left|quota", str(error))
             kind = MachineError if of_the_host else BuildError
-            raise kind("can't install Python's conda packages", str(error)) from error
+            raise kind("can't install the conda packages", str(error)) from error

@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 from typing import Any
 from urllib.parse import unquote, urljoin
 
-from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
 from envbuild.net.http import Http, NotFoundError
@@ -35,9 +35,16 @@ class _Links(HTMLParser):
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         found = dict(attrs)
         if tag == "a" and (href := found.get("href")):
-            url = href.partition("#")[0]
+            url, _, fragment = href.partition("#")
             name = unquote(url.partition("?")[0].rpartition("/")[2])
-            self.files.append({"url": url, "filename": name, "yanked": "data-yanked" in found})
+            self.files.append(
+                {
+                    "url": url,
+                    "filename": name,
+                    "hashes": dict([fragment.partition("=")[::2]]),
+                    "yanked": "data-yanked" in found,
+                }
+            )
 
 
 def wheel_glibc(filename: str) -> Ver | None:
@@ -51,20 +58,29 @@ def wheel_glibc(filename: str) -> Ver | None:
     return (2, min(minors)) if minors else None
 
 
-def list_wheels(http: Http, index_url: str, project: str) -> dict[Version, list[ListedWheel]]:
-    """The final releases that have wheels for CPython on Linux x86-64, oldest first."""
+def _files(http: Http, index_url: str, project: str) -> list[dict[str, Any]]:
     try:
         response = http.get(f"{index_url}/{project}/", {"Accept": f"{_JSON}, text/html;q=0.1"})
     except NotFoundError:
-        return {}
+        return []
     if response.headers.get("Content-Type", "").startswith(_JSON):
         files = response.json()["files"]
     else:
         links = _Links()
         links.feed(response.text)
         files = links.files
+    return [{**file, "url": urljoin(str(response.url), file["url"])} for file in files]
+
+
+def find_file(http: Http, index_url: str, project: str, sha256: str) -> str | None:
+    files = _files(http, index_url, canonicalize_name(project))
+    return next((str(file["url"]) for file in files if file.get("hashes", {}).get("sha256") == sha256), None)
+
+
+def list_wheels(http: Http, index_url: str, project: str) -> dict[Version, list[ListedWheel]]:
+    """The final releases that have wheels for CPython on Linux x86-64, oldest first."""
     releases: dict[Version, list[ListedWheel]] = {}
-    for file in files:
+    for file in _files(http, index_url, project):
         try:
             _, version, _, tags = parse_wheel_filename(file["filename"])
         except InvalidWheelFilename:
@@ -72,7 +88,8 @@ def list_wheels(http: Http, index_url: str, project: str) -> dict[Version, list[
         tag, glibc = next(iter(tags)), wheel_glibc(file["filename"])
         exact = re.fullmatch(r"cp3(\d+)m?", tag.abi)
         if glibc and (exact or tag.abi in ("none", "abi3")) and not (version.is_prerelease or version.local):
-            url = urljoin(str(response.url), file["url"])
-            wheel = ListedWheel(url, file.get("size"), bool(file.get("yanked")), exact and (3, int(exact[1])), glibc)
+            wheel = ListedWheel(
+                file["url"], file.get("size"), bool(file.get("yanked")), exact and (3, int(exact[1])), glibc
+            )
             releases.setdefault(version, []).append(wheel)
     return dict(sorted(releases.items()))

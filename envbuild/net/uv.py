@@ -56,6 +56,7 @@ class Question:
     overrides: Sequence[str] = ()
     preferences: Mapping[str, str] = field(default_factory=dict)
     dependencies: bool = True
+    excludes: Sequence[str] = ()
 
 
 class Uv:
@@ -139,8 +140,8 @@ class Uv:
         platform = next((minor for minor in _PLATFORMS if (2, minor) >= question.glibc), _PLATFORMS[-1])
         arguments = [str(scratch / "pyproject.toml"), "--only-binary", ":all:", "--python-version"]
         arguments += [dotted(question.python), "--python-platform", f"x86_64-manylinux_2_{platform}"]
-        for option, lines in (("constraints", question.constraints), ("overrides", question.overrides)):
-            if lines:
+        for option in ("constraints", "overrides", "excludes"):
+            if lines := getattr(question, option):
                 (scratch / f"{option}.txt").write_text("\n".join(lines), encoding="utf-8")
                 arguments += [f"--{option}", str(scratch / f"{option}.txt")]
         return arguments if question.dependencies else [*arguments, "--no-deps"]

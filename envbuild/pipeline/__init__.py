@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from envbuild.device import ROUTES, Device, choose_device
+from envbuild.device import ROUTES, Device, choose_device, gpus_for_building
 from envbuild.engine import Engine
 from envbuild.errors import MachineError
 from envbuild.evidence import Run
@@ -67,8 +68,7 @@ def build_matrix(workspace: Workspace, options: Options, progress: Progress) -> 
 def forecast(workspace: Workspace, options: Options, progress: Progress) -> tuple[list[Outcome], dict[str, Any]]:
     """What `build_matrix` would do. It downloads no package, and writes neither the lock nor the results."""
     with _set_up(workspace, options, progress, dry=True) as (steps, _):
-        for name, fault in workspace.faults.items():
-            raise MachineError(f"can't lock {name}: {fault.what}", fault.why, fault.hint)
+        workspace.require_locked()
         survey, obstacle = Survey(steps, workspace.allowed), None
         try:
             survey.check_means()
@@ -115,7 +115,8 @@ def _set_up(workspace: Workspace, options: Options, progress: Progress, dry: boo
         workspace.update_lock(progress, options.locked, save=not dry)
         fetcher = Fetcher(store, Uv(store.http, workspace.project.folder), progress)
         stack.callback(fetcher.close)
-        builder = Builder(engine, workspace.lock, fetcher.wait, progress, options.repository, workspace.offline)
+        gpus = functools.cache(functools.partial(gpus_for_building, engine, options.device, options.gpus))
+        builder = Builder(engine, workspace.lock, fetcher, gpus, progress, options.repository, workspace.offline)
         staging = Staging(engine, Uploader(staged.registry, store, progress)) if staged else None
         publisher = Publisher(published, options.level, cosign, progress, store) if published else None
         ledger = Ledger(workspace, path, options.rerun)

@@ -12,7 +12,7 @@ from typing import IO
 from envbuild.device import Device, identified
 from envbuild.errors import BuildError, EnvbuildError, MachineError, as_machine_error
 from envbuild.evidence import Check, Run
-from envbuild.images.builder import Builder, recipe_of
+from envbuild.images.builder import Builder, find_cell_blueprint, recipe_of
 from envbuild.images.loader import Built
 from envbuild.pipeline.ledger import Ledger
 from envbuild.pipeline.options import Options
@@ -70,9 +70,20 @@ class Steps:
             except MachineError as error:
                 attempt.run = concluded(Run(device=self.device.kind, error=_fault(error)), log)
 
+    def obstacle(self, cell: Cell) -> MachineError | None:
+        """What keeps this host from building it, known before any download."""
+        if fault := self.ledger.workspace.faults.get(cell.id):
+            return fault
+        try:
+            if not (self.options.source or find_cell_blueprint(cell, self.builder.lock)):
+                self.builder.additions.check_means(cell.chosen.image)
+        except MachineError as error:
+            return error
+        return None
+
     def base(self, attempt: Attempt) -> Attempt:
         with self._logged(attempt) as log:
-            if fault := self.ledger.workspace.faults.get(attempt.cell.id):
+            if fault := self.obstacle(attempt.cell):
                 raise fault
             if not self.options.source:
                 self.builder.bases.get(attempt.cell.chosen.image, log)

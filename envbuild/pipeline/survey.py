@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from envbuild.errors import MachineError
+from envbuild.errors import MachineError, first_few
 from envbuild.evidence import Run
 from envbuild.files import human_size
 from envbuild.images.builder import find_cell_blueprint, recipe_of
@@ -22,12 +22,12 @@ class Survey:
     def __init__(self, steps: Steps, cells: Sequence[Cell]) -> None:
         self.steps, self.cells, self.lock = steps, cells, steps.builder.lock
         options, builder = steps.options, steps.builder
-        self.ready: list[tuple[Cell, Built | None]] = []  # nothing to build: it is built, staged, or can't be locked
+        self.ready: list[tuple[Cell, Built | None]] = []  # nothing to build: it is built, staged, or has an obstacle
         self.settled: dict[str, Run] = {}  # dropped under a budget, with nothing left to do
         unbuilt = []
         for cell in cells:
             built = None
-            if options.source or cell.id in steps.ledger.workspace.faults or (built := builder.find(cell)):
+            if options.source or steps.obstacle(cell) or (built := builder.find(cell)):
                 self.ready.append((cell, built))
             elif options.budget and (run := self._standing(cell)) and self._is_pushed(cell, run):
                 self.settled[cell.id] = run
@@ -48,9 +48,7 @@ class Survey:
                 builder.bases.check_means(cell.chosen.image)
         if builder.bases.offline and (absent := sorted(self.estimator.absent, key=lambda file: -file.size)):
             what = f"the cache lacks {human_size(sum(file.size for file in absent))} of files, and --offline was given"
-            why = "\n".join(
-                [file.filename for file in absent[:5]] + [f"and {len(absent) - 5} more"] * (len(absent) > 5)
-            )
+            why = first_few([file.filename for file in absent], 5)
             raise MachineError(what, why, "run once without --offline, or choose other cells with --only")
 
     def _standing(self, cell: Cell) -> Run | None:

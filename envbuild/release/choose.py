@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from envbuild.catalog import Catalog, frameworks
-from envbuild.errors import EnvbuildError, InputError
+from envbuild.errors import EnvbuildError, InputError, first_few
 from envbuild.records import Level, Row
 from envbuild.release.certificate import RefusedError
 from envbuild.release.repository import Published, Repository
@@ -96,16 +96,12 @@ class Search:
         if self.matching:
             lines = [*(f"{tag}: {error}" for tag, error in self.refused.items()), *map(": ".join, self._unfit.items())]
             what = f"no {level} image in {name} " + (f"fits {self.machine.target}" if self._unfit else "can be trusted")
-            return EnvbuildError(what, _first(lines), "the newest are named first; --list shows all")
+            return EnvbuildError(what, first_few(lines, 4), "the newest are named first; --list shows all")
         listing = self.repository.listing(level)
         if listing:
             near = [it for it in listing if self.wanted.takes_name(it.framework)] or listing
-            why = "the nearest are:\n" + _first(list(dict.fromkeys(listed.id for listed in near)))
+            why = "the nearest are:\n" + first_few(list(dict.fromkeys(listed.id for listed in near)), 4)
             return EnvbuildError(f"no {level} image in {name} matches", why, "--list shows all")
         other: Level = "verified" if level == "certified" else "certified"
         hint = f"it has {other} ones: --level {other}" if self.repository.listing(other) else "check its name"
         return EnvbuildError(f"{name} has no {level} image", hint=hint)
-
-
-def _first(lines: Sequence[str], count: int = 4) -> str:
-    return "\n".join([*lines[:count], *[f"and {len(lines) - count} more"] * (len(lines) > count)])

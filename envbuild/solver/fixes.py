@@ -10,7 +10,8 @@ from typing import Any
 from envbuild.catalog import Catalog
 from envbuild.catalog.gpus import Gpu, find_gpu
 from envbuild.catalog.nvidia import applicable
-from envbuild.solver.model import DEFAULT_BASE, Cell, Image, Request, Target
+from envbuild.solver.image import DEFAULT_BASE, Image
+from envbuild.solver.model import Cell, Request, Target
 from envbuild.solver.options import Options
 from envbuild.solver.search import Context, Solver
 from envbuild.solver.spec import FrameworkSpec, parse_framework

@@ -8,12 +8,19 @@ from operator import itemgetter
 from typing import Any
 
 from envbuild.catalog import Catalog, data_file
-from envbuild.solver import machine_rules, stack_rules
+from envbuild.catalog.model import NO_CUDA
+from envbuild.solver import machine_rules, recipe_rules, stack_rules
 from envbuild.solver.model import Reason, Stack, Target
 from envbuild.solver.rules import FIELDS, RULES, Rule, from_data
 from envbuild.solver.selector import DataRule
 
-__all__ = ["Judge", "all_rules", "machine_rules", "stack_rules"]  # importing the two modules registers their rules
+__all__ = [
+    "Judge",
+    "all_rules",
+    "machine_rules",
+    "recipe_rules",
+    "stack_rules",
+]  # importing these registers their rules
 
 
 @functools.cache
@@ -55,6 +62,9 @@ class Judge:
         found: tuple[Reason, ...] = ()
         for key, group in self._stack:
             found += group[key(stack)]
+        if stack.image.partner:
+            other = _as_partner(stack)
+            found += tuple(it for key, group in self._stack for it in group[key(other)] if it not in found)
         return found
 
     def machine(self, stack: Stack, target: Target) -> tuple[Reason, ...]:
@@ -62,4 +72,14 @@ class Judge:
         parts = (*stack, target)
         for key, group in self._machine:
             found += group[key(parts)]
+        if stack.image.partner:
+            parts = (*_as_partner(stack), target)
+            found += tuple(it for key, group in self._machine for it in group[key(parts)] if it not in found)
         return found
+
+
+def _as_partner(stack: Stack) -> Stack:
+    """The second framework is held to every rule, on the first one's CUDA, cuDNN and Python."""
+    build = stack.builds[-1]
+    cuda, cudnn = stack.cuda if build.framework.uses_cuda else NO_CUDA, stack.cudnn
+    return Stack(build, cuda, cudnn if build.framework.uses_cudnn else None, stack.python, stack.image)

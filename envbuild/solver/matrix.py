@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -22,15 +23,19 @@ class Axes:
     cuda: tuple[Ver, ...] = (AUTO,)
     cudnn: tuple[Ver, ...] = (AUTO,)
     python: tuple[Ver, ...] = (AUTO,)
+    extra: tuple[tuple[str, tuple[str, ...]], ...] = ()  # sorted by name
 
     @property
     def size(self) -> int:
-        return len(self.framework) * len(self.cuda) * len(self.cudnn) * len(self.python)
+        axes = self.framework, self.cuda, self.cudnn, self.python, *(values for _, values in self.extra)
+        return math.prod(map(len, axes))
 
     def requests(self) -> Iterator[Request]:
+        extras = list(itertools.product(*([(name, value) for value in values] for name, values in self.extra)))
         for spec in self.framework:
+            cudas = self.cuda if spec.framework.uses_cuda else (AUTO,)
             cudnns = self.cudnn if spec.framework.uses_cudnn else (AUTO,)
-            yield from map(Request._make, itertools.product([spec], self.cuda, cudnns, self.python))
+            yield from map(Request._make, itertools.product([spec], cudas, cudnns, self.python, extras))
 
 
 @dataclass(frozen=True)
@@ -42,9 +47,10 @@ class Matrix:
 
 def choice_of(cell: Cell) -> Choice:
     """What the solver chose, for a lock to hold it to."""
-    build, cuda, cudnn, python, _ = cell.chosen
+    build, cuda, cudnn, python, image = cell.chosen
     versions = {"cuda": cuda.version, "cudnn": cudnn and cudnn.version, "python": python}
-    return {"version": str(build.version), **{axis: dotted(it) if it else None for axis, it in versions.items()}}
+    releases = {"version": build.release, **({"partner": image.partner.release} if image.partner else {})}
+    return {**releases, **{axis: dotted(it) if it else None for axis, it in versions.items()}}
 
 
 def solve_matrix(solver: Solver, matrix: Matrix, choices: Mapping[str, Choice] | None = None) -> list[Cell]:
@@ -52,8 +58,9 @@ def solve_matrix(solver: Solver, matrix: Matrix, choices: Mapping[str, Choice] |
 
     def solve(request: Request) -> Cell:
         if choices and (choice := choices.get(request.key)):
-            axes = (ver(text) if (text := choice[axis]) else AUTO for axis in ("cuda", "cudnn", "python"))
-            cell = solver.solve(Request(request.spec.pinned(choice["version"] or ""), *axes))
+            cuda, cudnn, python = (ver(text) if (text := choice[it]) else AUTO for it in ("cuda", "cudnn", "python"))
+            spec = request.spec.pinned(choice["version"] or "", choice.get("partner"))
+            cell = solver.solve(Request(spec, cuda, cudnn, python, request.axes))
             if not cell.reasons:
                 return cell._replace(request=request)
         return solver.solve(request)

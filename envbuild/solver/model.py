@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from envbuild.catalog import data_file
 from envbuild.catalog.gpus import Gpu
 from envbuild.catalog.model import Build, Cuda, Cudnn
+from envbuild.catalog.recipe import axis_word
+from envbuild.solver.image import Image
 from envbuild.solver.spec import FrameworkSpec
 from envbuild.versions import AUTO, Ver, dotted, driver_text, ver
 
-DEFAULT_BASE = "debian:bookworm-slim"
 # A doubt would be a rejection if its facts were firm. Like the other levels after "reject", it only warns.
 Level = Literal["reject", "doubt", "warn", "unknown"]
 Support = Literal["vendor", "compatible", "unknown"]
@@ -53,18 +53,6 @@ class Target:
         }
 
 
-@dataclass(frozen=True, eq=False)
-class Image:
-    """The settings of one cell's image, after overrides."""
-
-    base: str = DEFAULT_BASE
-    glibc: Ver | None = None  # None if the base is not one that the catalog knows
-    packages: tuple[str, ...] = ()
-    apt: tuple[str, ...] = ()
-    compilers: bool = True
-    env: Mapping[str, str] = field(default_factory=dict)
-
-
 class Request(NamedTuple):
     """One point of a matrix, as written. An empty version is for the solver to choose."""
 
@@ -72,10 +60,11 @@ class Request(NamedTuple):
     cuda: Ver = AUTO
     cudnn: Ver = AUTO
     python: Ver = AUTO
+    axes: tuple[tuple[str, str], ...] = ()  # the extra ones, sorted by name
 
     @property
     def key(self) -> str:
-        return " ".join([str(self.spec), *(dotted(axis) or "auto" for axis in self[1:])])
+        return " ".join([str(self.spec), *(dotted(axis) or "auto" for axis in self[1:4]), *map("=".join, self.axes)])
 
 
 class Stack(NamedTuple):
@@ -86,6 +75,10 @@ class Stack(NamedTuple):
     cudnn: Cudnn | None
     python: Ver
     image: Image
+
+    @property
+    def builds(self) -> list[Build]:
+        return [self.build, *filter(None, [self.image.partner])]
 
 
 class Cell(NamedTuple):
@@ -104,7 +97,7 @@ class Cell(NamedTuple):
     def _axes(self) -> tuple[str | None, str | None, str | None, str | None]:
         """The release, CUDA, cuDNN and Python. Of a rejected cell, only what was asked for or follows from that."""
         request, stack, reasons = self[:3]
-        spec, cuda, cudnn, python = request
+        spec, cuda, cudnn, python, _ = request
         release = None
         if stack and (not reasons or spec.is_versioned):
             release, cuda, python = stack.build.release, stack.cuda.version, stack.python
@@ -130,6 +123,15 @@ class Cell(NamedTuple):
         return self._axes()[3]
 
     @property
+    def axes(self) -> dict[str, str | None]:
+        """The extra ones. A second framework counts as one, with its release."""
+        axes: dict[str, str | None] = {}
+        if spec := self.request.spec.partner:
+            partner = self.stack.image.partner if self.stack else None
+            axes[spec.framework.name] = partner.release if partner and (spec.is_versioned or not self.reasons) else None
+        return axes | dict(self.request.axes)
+
+    @property
     def id(self) -> str:
         release, cuda, cudnn, python = self._axes()
         name = self.framework + (release or "").replace("!", "_")
@@ -138,6 +140,8 @@ class Cell(NamedTuple):
         for prefix, value in (("-cu", cuda), ("-cudnn", cudnn), ("-py", python)):
             if value:
                 name += prefix + value
+        if self.request.axes or self.request.spec.partner:
+            name += "".join(f"-{axis_word(*axis)}" for axis in self.axes.items())
         return name
 
     @property
@@ -152,17 +156,23 @@ class Cell(NamedTuple):
             return None
         if any(warning.level in ("unknown", "doubt") for warning in self.warnings):
             return "unknown"
-        build, cuda, cudnn, _, _ = self.stack
-        same_cuda = cuda.version[:2] == build.cuda
-        same_cudnn = cudnn is None or cudnn.version[: len(build.cudnn[:3])] == build.cudnn[:3]
-        return "vendor" if build.ranges or (same_cuda and same_cudnn) else "compatible"
+        _, cuda, cudnn, _, _ = self.stack
+        for build in self.stack.builds:
+            same_cudnn = cudnn is None or cudnn.version[: len(build.cudnn[:3])] == build.cudnn[:3]
+            if not (build.ranges or (cuda.version[:2] == build.cuda and same_cudnn)):
+                return "compatible"
+        return "vendor"
+
+    @property
+    def pinned(self) -> Request:
+        """The request that leaves nothing to choose."""
+        build, cuda, cudnn, python, image = self.chosen
+        spec = self.request.spec.pinned(build.version, image.partner.version if image.partner else None)
+        return Request(spec, cuda.version, cudnn.version if cudnn else AUTO, python, self.request.axes)
 
     def rejected(self, *reasons: Reason) -> Cell:
         """The same cell, after the resolver has shown that it can't be installed. It keeps its id."""
-        build, cuda, cudnn, python, _ = self.chosen
-        spec = self.request.spec.pinned(build.version)
-        request = Request(spec, cuda.version, cudnn.version if cudnn else AUTO, python)
-        return self._replace(request=request, reasons=reasons, serves=())
+        return self._replace(request=self.pinned, reasons=reasons, serves=())
 
     def json(self) -> dict[str, Any]:
         return {
@@ -172,7 +182,7 @@ class Cell(NamedTuple):
             "cuda": self.cuda,
             "cudnn": self.cudnn,
             "python": self.python,
-            "axes": {},
+            "axes": self.axes,
             "support": self.support,
             "reasons": [reason.json() for reason in self.reasons],
             "warnings": [warning.json() for warning in self.warnings],

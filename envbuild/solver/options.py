@@ -8,7 +8,7 @@ from itertools import groupby
 
 from envbuild.catalog import Catalog
 from envbuild.catalog.builds import guess_build, on_own_index
-from envbuild.catalog.model import Build, Cuda, Cudnn
+from envbuild.catalog.model import NO_CUDA, Build, Cuda, Cudnn
 from envbuild.solver.spec import FrameworkSpec
 from envbuild.versions import Ver, starts_with
 
@@ -20,6 +20,7 @@ class Options:
         self.cudas = functools.cache(self._cudas)
         self.cudnns = functools.cache(self._cudnns)
         self.pythons = functools.cache(self._pythons)
+        self.partners = functools.cache(self._partners)
         self.releases = functools.cache(self._releases)
 
     def _releases(self, spec: FrameworkSpec) -> list[list[Build]]:
@@ -31,6 +32,8 @@ class Options:
         return [it for it in releases if it and spec.versions.contains(it[0].version, prereleases=True)]
 
     def _builds(self, spec: FrameworkSpec, cuda: Ver) -> Sequence[Build]:
+        if spec.framework.recipe:
+            return self._recipe_builds(spec, cuda)
         releases = self.releases(spec) or self._guessed(spec, cuda)
         if spec.variant:
             named = [[build for build in it if starts_with(build.cuda, spec.variant)] for it in releases]
@@ -41,6 +44,22 @@ class Options:
         # One build per release, and releases compiled for this very CUDA before those that only tolerate it.
         nearest = [nearest_build(release, cuda) for release in releases]
         return sorted(nearest, key=lambda build: not (build.ranges or build.cuda == cuda[:2]))
+
+    def _recipe_builds(self, spec: FrameworkSpec, cuda: Ver) -> list[Build]:
+        builds = []
+        for release in self.releases(spec):
+            if not spec.framework.uses_cuda:
+                builds += release
+            elif len(cuda) < 2 and (fitting := [it for it in release if starts_with(it.cuda, cuda)]):
+                builds += fitting
+            else:
+                assert release[0].limits
+                builds.append(self.catalog.recipe_build(spec.framework, release[0].limits, (*cuda, 0)[:2]))
+        return builds
+
+    def _partners(self, spec: FrameworkSpec, cuda: Ver) -> list[Build]:
+        """Only the first framework can come from an index of its own."""
+        return [build for build in self.builds(spec, cuda[:2]) if build.index is None]
 
     def _guessed(self, spec: FrameworkSpec, cuda: Ver) -> list[list[Build]]:
         builds = self.catalog.builds(spec.framework.name)
@@ -67,16 +86,18 @@ class Options:
             return []
         return [[on_own_index(guess_build(model, model.version, spec.variant), spec.variant)]]
 
-    def _cudas(self, build: Build, typed: Ver) -> Sequence[Cuda]:
-        if len(typed) >= 2:
-            return [self.catalog.cuda(typed)]
+    def _cudas(self, build: Build, typed: Ver, paired: bool = False) -> Sequence[Cuda]:
+        if not build.framework.uses_cuda:
+            return [NO_CUDA]
+        if len(typed) >= 2 or build.limits:
+            return [self.catalog.cuda(typed if len(typed) >= 2 else build.cuda)]
         major = (typed or build.cuda)[0]
         minors = [minor for minor in self.catalog.cuda_minors if minor[0] == major]
         if major != build.cuda[0]:
             return [self.catalog.cuda(minors[-1] if minors else (major, 0))]
         default = build.default_cuda or build.cuda
         others = [minor for minor in minors if minor >= build.cuda and minor != default]
-        if not build.ranges:  # another minor only helps where the build's own has no wheels
+        if not (build.ranges or paired):  # another minor only helps where the build's own has no wheels
             others = [minor for minor in others if self.catalog.cuda(minor).toolkit][:1]
             others = [] if self.catalog.cuda(default).toolkit or build.needs or build.bundled else others
         others.sort(key=lambda minor: (minor > default, abs(minor[1] - default[1])))
@@ -85,6 +106,8 @@ class Options:
     def _cudnns(self, build: Build, cuda_major: int, typed: Ver) -> Sequence[Cudnn | None]:
         if not build.framework.uses_cudnn:
             return [None]
+        if build.limits and len(typed) < 2:
+            return self._recipe_cudnns(build, cuda_major, typed)
         wanted = build.default_cudnn or build.cudnn
         default = self.catalog.find_cudnn(wanted, cuda_major) if wanted else None
         if len(typed) >= 2:
@@ -100,6 +123,15 @@ class Options:
         others = [version for version in newest_patches.values() if version != default.version]
         others.sort(key=lambda version: (version < default.version, abs(version[1] - default.version[1])))
         return [default, *([] if build.bundled else map(self.catalog.cudnn, others))]
+
+    def _recipe_cudnns(self, build: Build, cuda_major: int, typed: Ver) -> list[Cudnn]:
+        """The newest of each minor that the release allows, newest first."""
+        assert build.limits and build.limits.cudnn
+        named = [version for version in self.catalog.cudnn_releases if starts_with(version, typed)]
+        allowed = [self.catalog.cudnn(version) for version in named if version in build.limits.cudnn]
+        ordered = sorted(allowed, key=lambda it: (cuda_major in it.wheels or it.on_conda, it.version))
+        newest = sorted({it.version[:2]: it for it in ordered}.values(), key=lambda it: it.version, reverse=True)
+        return newest or [self.catalog.find_cudnn(typed, cuda_major)]
 
     def _pythons(self, build: Build, typed: Ver) -> Sequence[Ver]:
         if len(typed) >= 2:

@@ -9,6 +9,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from envbuild.catalog import Catalog
+from envbuild.catalog.model import Build
 from envbuild.catalog.nvidia import SEPARATE, TOOLKIT, Need, is_exact, lower_bound, project_of
 from envbuild.solver.model import Stack
 from envbuild.versions import dotted, starts_with, ver
@@ -45,7 +46,26 @@ def own_toolkit(catalog: Catalog, stack: Stack, needs: Mapping[str, Need]) -> To
     return Toolkit(chosen, catalog.toolkits[chosen]) if chosen else None
 
 
-def plan_pins(catalog: Catalog, stack: Stack, needs: Mapping[str, Need], toolkit: Toolkit | None) -> Pins:
+def pins_for(
+    catalog: Catalog, stack: Stack, needs: Mapping[Build, Mapping[str, Need]], toolkit: Toolkit | None
+) -> Pins:
+    """The first framework decides each release that it has a say in. A second one adds what it lacks."""
+    pins, partner = _plan_pins(catalog, stack, needs[stack.build], toolkit), stack.image.partner
+    if partner is None or not partner.framework.uses_cuda:
+        return pins
+    major = stack.cuda.version[0]
+    decided = {
+        project_of(name, major) for name, need in needs[stack.build].items() if need.hard or is_exact(need.specifier)
+    }
+    for project, pin in _plan_pins(catalog, stack._replace(build=partner), needs[partner], toolkit).required.items():
+        own = pins.required.get(project) or pins.constraints.pop(project, "")
+        if project not in pins.overrides:
+            newest = max(own, pin, key=lambda it: lower_bound(it) or ())
+            pins.required[project] = own if project in decided else newest
+    return pins
+
+
+def _plan_pins(catalog: Catalog, stack: Stack, needs: Mapping[str, Need], toolkit: Toolkit | None) -> Pins:
     pins = Pins()
     if stack.build.bundled and not needs:
         return pins
@@ -54,6 +74,8 @@ def plan_pins(catalog: Catalog, stack: Stack, needs: Mapping[str, Need], toolkit
     wanted = (
         {*needs} if any(need.hard for need in needs.values()) else {*needs, *framework.libraries, *framework.components}
     )
+    if stack.image.devel:  # for their headers
+        wanted |= {"cuda-runtime", "cublas"}
     versions = {**stack.cuda.companions, **(toolkit.components if toolkit else {})}
     if toolkit:
         versions[TOOLKIT] = toolkit.version

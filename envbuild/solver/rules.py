@@ -7,16 +7,19 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from envbuild.catalog import Catalog
+from envbuild.catalog.model import NO_CUDA
 from envbuild.solver.model import Level, Reason
 from envbuild.solver.selector import DataRule
 
 FIELDS = ("build", "cuda", "cudnn", "python", "image", "target")
+_READS = {"framework": "build", "gpu": "target", "driver": "target", **{field: field for field in FIELDS[1:4]}}
 
 
 class Problem(NamedTuple):
     message: str
     source: str
     level: Level = "reject"
+    axis: str = ""  # where it isn't the rule's own
 
 
 def weakly(weak: bool) -> Level:
@@ -36,10 +39,12 @@ class Rule:
     images_only: bool = False  # it only stops envbuild from making an image, so `check` warns instead
 
     def apply(self, catalog: Catalog, *values: object) -> Reason | None:
+        if any(value is NO_CUDA for value in values):
+            return None
         problem = self.test(catalog, *values)
         if problem and problem.level == "doubt":
             problem = problem._replace(message=f"{problem.message} (weakly sourced, so not rejected)")
-        return problem and Reason(self.name, self.axis, *problem)
+        return problem and Reason(self.name, problem.axis or self.axis, *problem[:3])
 
 
 RULES: list[Rule] = []
@@ -57,7 +62,7 @@ def rule(name: str, axis: str, images_only: bool = False) -> Callable[[Test], Te
 
 def from_data(data: DataRule) -> Rule:
     keys = data.when.keys
-    wanted = {{"framework": "build", "gpu": "target", "driver": "target"}.get(key, key) for key in keys}
+    wanted = {_READS.get(key, "image") for key in keys}
     reads = tuple(field for field in FIELDS if field in wanted)
     conditions = [data.when.test(field) for field in reads]
 

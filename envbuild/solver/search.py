@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Final, NamedTuple
 
-from envbuild.catalog import Catalog, base_glibc
+from envbuild.catalog import Catalog, shipped_axes
 from envbuild.catalog.gpus import Gpu
-from envbuild.catalog.model import Build, Cuda, Cudnn
+from envbuild.catalog.model import Build
+from envbuild.catalog.recipe import Axis
 from envbuild.errors import InputError, did_you_mean
+from envbuild.solver.image import Image
 from envbuild.solver.judge import Judge, all_rules
-from envbuild.solver.model import Cell, Image, Reason, Request, Stack, Target
+from envbuild.solver.model import Cell, Reason, Request, Stack, Target
 from envbuild.solver.options import Options
+from envbuild.solver.overrides import Images, Override, Parts
 from envbuild.solver.rules import FIELDS
-from envbuild.solver.selector import MACHINE_AXES, DataRule, Selector
+from envbuild.solver.selector import MACHINE_AXES, DataRule
 from envbuild.solver.spec import FrameworkSpec
 from envbuild.versions import Ver, dotted, starts_with
 
-BUILD, CUDA, CUDNN, PYTHON = range(4)
-
-
-@dataclass(frozen=True)
-class Override:
-    when: Selector
-    settings: dict[str, Any]
+BUILD: Final = 0
+CUDA: Final = 1
+CUDNN: Final = 2
+PYTHON: Final = 3
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,7 @@ class Context:
     ignored: frozenset[str] = frozenset()
     pypi_only: bool = False
     for_images: bool = True
+    axes: Mapping[str, Axis] = field(default_factory=shipped_axes)
 
 
 class _Trial(NamedTuple):
@@ -56,16 +56,14 @@ class Solver:
         self.catalog, self.context = catalog, context
         self.options = options or Options(catalog, context.pypi_only)
         self.judge = Judge(catalog, context.rules, context.ignored, context.for_images)
-        self._image = functools.cache(self._image_with)
-        self._override_tests: list[list[tuple[int, Callable[[Any], bool]]]] = [
-            [(place, functools.cache(override.when.test(name))) for place, name in enumerate(FIELDS[:4])]
-            for override in context.overrides
-        ]
+        self._images = Images(context.image, context.overrides, context.axes)
 
     def solve(self, request: Request) -> Cell:
         builds = self.options.builds(request.spec, request.cuda)
         if not builds:
             return Cell(request, None, (self._no_release(request.spec),))
+        if request.spec.partner and not self.options.partners(request.spec.partner, ()):
+            return Cell(request, None, (self._no_release(request.spec.partner, pypi_only=True),))
         targets = self.context.targets
         misses: list[_Trial] = []
         best = self._search(request, builds, targets, misses)
@@ -129,24 +127,24 @@ class Solver:
 
     def _trials(self, request: Request, build: Build, targets: Sequence[Target]) -> Iterator[_Trial]:
         """Each stack of a build in turn, less those that would only repeat the last one's objections."""
-        options, judge = self.options, self.judge
+        options, partner = self.options, request.spec.partner
         pythons = options.pythons(build, request.python)
-        cudas = options.cudas(build, request.cuda)
+        cudas = options.cudas(build, request.cuda, bool(partner))
         for cuda in cudas:
-            cudnns = options.cudnns(build, cuda.version[0], request.cudnn)
+            cudnns = options.cudnns(build, cuda.version[0] if cuda.version else 0, request.cudnn)
             for cudnn in cudnns:
                 for python in pythons:
-                    stack = Stack(build, cuda, cudnn, python, self._image_of(build, cuda, cudnn, python))
-                    found = judge.stack(stack)
-                    for target in targets:
-                        found += judge.machine(stack, target)
-                    rejections = [reason for reason in found if reason.level == "reject"] if found else []
-                    yield _Trial(stack, found, rejections)
+                    if partner:
+                        tried = self._with_partners(request, (build, cuda, cudnn, python), targets)
+                        yield min(tried, key=lambda trial: len(trial.rejections))
+                    else:
+                        tried = [self._trial((build, cuda, cudnn, python), request, None, targets)]
+                        yield tried[0]
                     if len(cudas) == len(cudnns) == len(pythons) == 1:
                         return
                     free = (True, len(request.cuda) < 2, len(cudnns) > 1, len(pythons) > 1)
-                    depths = [self._depth(reason.rule, free) for reason in rejections or found]
-                    depth = min(depths) if rejections else max(depths)
+                    depth = max(self._depth_of(trial, free) for trial in tried)
+                    depth = max(depth, CUDA) if partner else depth  # another CUDA takes another build of the partner
                     if depth < PYTHON:
                         break
                 if depth < CUDNN:
@@ -154,41 +152,49 @@ class Solver:
             if depth < CUDA:
                 break
 
+    def _trial(self, parts: Parts, request: Request, partner: Build | None, targets: Sequence[Target]) -> _Trial:
+        stack = Stack(*parts, self._images.of(parts, request.axes, partner))
+        found = self.judge.stack(stack)
+        for target in targets:
+            found += self.judge.machine(stack, target)
+        return _Trial(stack, found, [reason for reason in found if reason.level == "reject"] if found else [])
+
+    def _with_partners(self, request: Request, parts: Parts, targets: Sequence[Target]) -> list[_Trial]:
+        """The first that passes. Otherwise all that were tried, which is one if the first framework fails alone."""
+        spec, tried = request.spec.partner, []
+        assert spec
+        hopeless = self._trial(parts, request, None, targets).rejections
+        # Where this CUDA has no build of it, any other draws the rule that says so.
+        for partner in self.options.partners(spec, parts[CUDA].version) or self.options.partners(spec, ()):
+            tried.append(self._trial(parts, request, partner, targets))
+            if hopeless or not tried[-1].rejections:
+                return tried[-1:]
+        return tried
+
+    def _depth_of(self, trial: _Trial, free: tuple[bool, ...]) -> int:
+        depths = [self._depth(reason.rule, free) for reason in trial.rejections or trial.found]
+        return min(depths) if trial.rejections else max(depths)
+
     def _depth(self, rule: str, free: tuple[bool, ...]) -> int:
         """The innermost axis whose next value could change what this rule says."""
         reads = self.judge.reads[rule]
-        everything = "image" in reads and bool(self.context.overrides)
+        everything = "image" in reads and self._images.vary
         return max(place for place in range(4) if free[place] and (not place or everything or FIELDS[place] in reads))
-
-    def _image_of(self, *stack: Build | Cuda | Cudnn | Ver | None) -> Image:
-        if not self._override_tests:
-            return self._image(())
-        return self._image(tuple([all(test(stack[at]) for at, test in tests) for tests in self._override_tests]))
-
-    def _image_with(self, matches: tuple[bool, ...]) -> Image:
-        image = self.context.image
-        for override, matched in zip(self.context.overrides, matches, strict=True):
-            if matched:
-                changes = dict(override.settings)
-                for key in ("packages", "apt"):
-                    changes[key] = tuple(dict.fromkeys([*getattr(image, key), *changes.get(key, ())]))
-                changes["env"] = {**image.env, **changes.get("env", {})}
-                if "base" in changes:
-                    changes.setdefault("glibc", None)
-                image = replace(image, **changes)
-        return replace(image, glibc=image.glibc or base_glibc(image.base))
 
     def _is_odd(self, request: Request, stack: Stack) -> bool:
         plain = FrameworkSpec(request.spec.framework).pinned(stack.build.version)
         usual = self.options.builds(plain, stack.cuda.version)
         return not usual or not starts_with(usual[0].cuda, request.spec.variant)
 
-    def _no_release(self, spec: FrameworkSpec) -> Reason:
+    def _no_release(self, spec: FrameworkSpec, pypi_only: bool = False) -> Reason:
         builds = self.catalog.builds(spec.framework.name)
         matching = [build for build in builds if spec.versions.contains(build.version)]
+        if recipe := spec.framework.recipe:
+            message = f"no release matches {spec}; its recipe has {', '.join(it.version for it in recipe.releases)}"
+            return Reason("framework-release", "framework", message, recipe.path.name)
         if matching:
             cudas = ", ".join(map(dotted, sorted({build.cuda for build in matching})))
-            where = " on PyPI" if self.context.pypi_only else ""
+            where = " on PyPI" if pypi_only or self.context.pypi_only else ""
             message = f"there is no build {spec}{where}; that release's builds are for CUDA {cudas}"
         else:
             message = f"no release matches {spec}; the catalog has {builds[-1].version} to {builds[0].version}"

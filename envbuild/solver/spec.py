@@ -1,10 +1,14 @@
-"""A framework as people name it: `torch`, `PyTorch 2.8`, `torch==2.8.0+cu128`, `jax[cuda12]>=0.6`, `cupy-cuda12x`."""
+"""A framework as people name it: `torch`, `PyTorch 2.8`, `torch==2.8.0+cu128`, `jax[cuda12]>=0.6`, `cupy-cuda12x`.
+
+Two that share an image are joined by a plus: `torch==2.8.0 + jax`.
+"""
 
 from __future__ import annotations
 
 import functools
 import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
@@ -18,6 +22,7 @@ _SPEC = re.compile(
     r"(?P<name>[a-z]+(?:[-_](?!cuda)[a-z]+)*)(?:[-_]cuda(?P<major>\d+)x)?\s*(?:\[(?P<extras>[\w\s,-]*)\])?"
     r"\s*(?P<versions>[^+]*?)(?:\+(?P<local>[\w.]+))?"
 )
+_PLUS = re.compile(r"\s+\+\s*|\+\s+|\+(?!cu\d|cuda\d|cpu|rocm|xpu)(?=[a-z]+(?![a-z0-9.]))")
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,15 +30,19 @@ class FrameworkSpec:
     framework: Framework
     versions: SpecifierSet = field(default_factory=SpecifierSet)
     variant: Ver = ()  # the CUDA of the build that the name asks for
+    partner: FrameworkSpec | None = None
 
     def __str__(self) -> str:
+        if self.partner:
+            return f"{replace(self, partner=None)} + {self.partner}"
         name = self.framework.name
         if len(self.variant) == 2:
             return f"{name}{self.versions}+cu{self.variant[0]}{self.variant[1]}"
         return f"{name}[cuda{self.variant[0]}]{self.versions}" if self.variant else f"{name}{self.versions}"
 
-    def pinned(self, version: Version | str) -> FrameworkSpec:
-        return FrameworkSpec(self.framework, SpecifierSet(f"=={version}"), self.variant)
+    def pinned(self, version: Version | str, partner: Version | str | None = None) -> FrameworkSpec:
+        other = self.partner.pinned(partner) if self.partner and partner else self.partner
+        return FrameworkSpec(self.framework, SpecifierSet(f"=={version}"), self.variant, other)
 
     @functools.cached_property
     def is_versioned(self) -> bool:
@@ -56,19 +65,40 @@ class FrameworkSpec:
         return version if self.versions.contains(version, prereleases=True) else None
 
 
-def framework_names() -> dict[str, Framework]:
-    return {alias: it for name, it in frameworks().items() for alias in (name, *it.data.get("aliases", ()))}
+def framework_names(recipes: Sequence[Framework] = ()) -> dict[str, Framework]:
+    return {alias: it for it in (*frameworks().values(), *recipes) for alias in (it.name, *it.data.get("aliases", ()))}
 
 
-def parse_framework(text: str) -> FrameworkSpec:
+def parse_frameworks(text: str, recipes: Sequence[Framework] = ()) -> FrameworkSpec:
+    """One, or a pair. Of a pair, the one that has the most say in CUDA and cuDNN comes first."""
+    specs = [parse_framework(part, recipes) for part in _PLUS.split(text.lower())]
+    if len(specs) == 1:
+        return specs[0]
+    if len(specs) > 2 or specs[0].framework is specs[1].framework:
+        raise ValueError(f"{text!r} is not a pair; an image holds one framework, or two different ones")
+
+    def rank(spec: FrameworkSpec) -> tuple[bool, ...]:
+        it = spec.framework
+        return not it.uses_cuda, not it.uses_cudnn, bool(it.recipe), "local" not in it.data.get("index", {})
+
+    first, second = sorted(specs, key=rank)
+    return replace(first, partner=second)
+
+
+def parse_framework(text: str, recipes: Sequence[Framework] = ()) -> FrameworkSpec:
     """Raises ValueError with a message for the user."""
+    if _PLUS.search(text.lower()):
+        raise ValueError(f"{text[:200]!r} names two frameworks, and only one can be named here")
+    known = framework_names(recipes)
     found = _SPEC.fullmatch(text.strip().lower()) if len(text) < 200 else None
     if not found:
         raise ValueError(f'{text[:200]!r} is not a framework; write it like "torch==2.8.0" or "jax"')
     name = found["name"].replace("_", "-")
-    if name not in framework_names():
-        near = did_you_mean(name, framework_names())
-        raise ValueError(f"unknown framework {name!r}{near or '; choose from ' + ', '.join(frameworks())}")
+    if name not in known:
+        listed = ", ".join(dict.fromkeys(it.name for it in known.values()))
+        raise ValueError(
+            f"unknown framework {name!r}{did_you_mean(name, known) or f'; choose from {listed}, or write a recipe'}"
+        )
     extra = re.search(r"cuda(\d+)", found["extras"] or "")
     major = found["major"] or (extra and extra[1])
     variant: Ver = (int(major),) if major else ()
@@ -76,7 +106,9 @@ def parse_framework(text: str) -> FrameworkSpec:
         if not (cuda := re.match(r"cu(?:da)?\d+", local)):
             raise ValueError(f"{text!r} is not a CUDA build, and envbuild makes CUDA images; drop '+{local}'")
         variant = parse_version("cuda", cuda[0])
-    return FrameworkSpec(framework_names()[name], _versions(text, found["versions"].strip()), variant)
+    if variant and known[name].recipe:
+        raise ValueError(f"{text!r} names a build, and a recipe has none; the cell's CUDA decides")
+    return FrameworkSpec(known[name], _versions(text, found["versions"].strip()), variant)
 
 
 def _versions(text: str, typed: str) -> SpecifierSet:

@@ -11,8 +11,9 @@ from packaging.version import Version
 from envbuild.catalog import Catalog, data_file, frameworks
 from envbuild.catalog.model import Build, Cuda, Cudnn
 from envbuild.catalog.nvidia import applicable
-from envbuild.solver.model import Image
+from envbuild.solver.image import Image
 from envbuild.solver.rules import Problem, rule, weakly
+from envbuild.solver.supply import cuda_has_wheels, cudnn_has_wheels, from_conda, installs_cuda_itself
 from envbuild.versions import Ver, dotted, older
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def framework_release(_: Catalog, build: Build) -> Problem | None:
 @rule("framework-python", "python")
 def framework_python(_: Catalog, build: Build, python: Ver) -> Problem | None:
     """The release has a wheel for this Python."""
-    if python[:2] in build.pythons or not build.known:
+    if python[:2] in build.pythons or not build.known or build.limits:
         return None
     span = f"{dotted(build.pythons[0])} to {dotted(build.pythons[-1])}"
     return Problem(f"{build} has wheels for Python {span}, not {dotted(python[:2])}", build.source("pythons"))
@@ -124,24 +125,32 @@ def python_release(catalog: Catalog, python: Ver) -> Problem | None:
 
 @rule("cuda-wheels", "cuda", images_only=True)
 def cuda_wheels(catalog: Catalog, build: Build, cuda: Cuda) -> Problem | None:
-    """NVIDIA publishes this CUDA as wheels, or the build brings its own."""
-    brings_it = cuda.version[:2] == build.cuda and (build.bundled or any(need.hard for need in build.needs.values()))
-    if cuda.toolkit or not cuda.known or brings_it:
+    """This CUDA is published as wheels or on conda-forge, or the build brings its own."""
+    if cuda_has_wheels(build, cuda) or (cuda.on_conda and not installs_cuda_itself(build)):
         return None
-    first = next(version for version in catalog.cuda_minors if catalog.cuda(version).toolkit)
-    message = f"CUDA {cuda} is not published as wheels, which images are made from; those start at {dotted(first)}"
-    return Problem(message, catalog.cuda_data["sources"]["wheels"])
+    sources = catalog.cuda_data["sources"]
+    if cuda.on_conda:
+        return Problem(f"{build} takes CUDA from wheels, and CUDA {cuda} is not published as wheels", sources["wheels"])
+    first = catalog.cuda_data["conda"]["toolkits"][0]
+    message = f"CUDA {cuda} has no wheels and no conda package, which images are made from; those start at {first}"
+    return Problem(message, sources["conda"])
 
 
 @rule("cudnn-wheels", "cudnn", images_only=True)
 def cudnn_wheels(catalog: Catalog, build: Build, cuda: Cuda, cudnn: Cudnn | None) -> Problem | None:
-    """NVIDIA publishes this cuDNN as a wheel for this CUDA."""
-    if cudnn is None or not cudnn.known or build.bundled or cuda.version[0] in cudnn.wheels:
+    """This cuDNN is published where the cell's CUDA is."""
+    if cudnn is None or from_conda(build, cuda, cudnn):
         return None
-    if cudnn.series and cuda.version not in cudnn.series.cuda:
+    if cudnn.series and cuda.version not in cudnn.series.cuda and cuda.version[0] not in cudnn.wheels:
         return None  # cudnn-cuda says it better
+    sources = catalog.cuda_data["sources"]
+    if cuda.on_conda and not cuda_has_wheels(build, cuda) and not installs_cuda_itself(build):
+        listed = ", ".join(data_file("cudnn")["conda"])
+        return Problem(f"CUDA {cuda} comes from conda-forge, which has cuDNN {listed}, not {cudnn}", sources["conda"])
+    if cudnn_has_wheels(build, cuda, cudnn):
+        return None
     message = f"cuDNN {cudnn} is not published as a wheel for CUDA {cuda.version[0]}, which images are made from"
-    return Problem(message, catalog.cuda_data["sources"]["wheels"])
+    return Problem(message, sources["wheels"])
 
 
 @rule("base-glibc", "base")

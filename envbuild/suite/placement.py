@@ -16,8 +16,19 @@ from envbuild.progress import Progress
 from envbuild.solver.model import Cell
 
 
+def why_cpu_only(cell: Cell) -> str | None:
+    """A second framework that has no CUDA runs on the CPU beside the first, and holds nothing back."""
+    for build in cell.chosen.builds:
+        recipe = build.framework.recipe
+        if recipe and recipe.why_cpu_only and (recipe.uses_cuda or build is cell.chosen.build):
+            return f"the recipe of {build.framework.name} {recipe.why_cpu_only}"
+    return None
+
+
 def place(cell: Cell, device: Device, project: Project) -> tuple[Device, str | None]:
     """The device for this cell, with a word for the user where that isn't simply what the host has."""
+    if device.kind == "gpu" and (why := why_cpu_only(cell)):
+        return Device(why=why), f"testing on the CPU, because {why}"
     if not device.gpus:
         return device, None
     model = device.gpus[0].model

@@ -5,22 +5,25 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from envbuild.catalog.model import Build
+from envbuild.catalog.recipe import Command
 from envbuild.device import Device
 from envbuild.errors import InputError
-from envbuild.files import fingerprint, fingerprint_folder, sha256_file, shipped, source_files
+from envbuild.files import fingerprint, fingerprint_folder, named_files, sha256_file, shipped, source_files
 from envbuild.images.tar import Entry
 from envbuild.solver.model import Cell
 from envbuild.suite.cifar import Dataset
 from envbuild.suite.required import Subject, planned_checks
-from envbuild.suite.settings import SuiteSettings
+from envbuild.suite.settings import SuiteSettings, UserCheck
 from envbuild.versions import dotted
 
 # Raise it when the host comes to ask more of the same suite, so that earlier runs are repeated.
 POLICY = 1
+_RECIPES = ".recipes"
 
 
 @functools.cache
@@ -29,31 +32,36 @@ def suite_version() -> str:
 
 
 def subject_of(cell: Cell, settings: SuiteSettings) -> Subject:
-    stack = cell.chosen
-    capabilities = sorted({target.gpu.capability for target in cell.serves if target.gpu})
-    expect = {"framework": cell.version, "cuda": dotted(stack.cuda.version[:2]), "cudnn": cell.cudnn}
-    return Subject(
-        stack.build.framework,
-        cell.version,
-        {**expect, "python": cell.python},
-        tuple(map(dotted, capabilities)),
-        stack.image.compilers,
+    stack, image = cell.chosen, cell.chosen.image
+    targets = tuple(map(dotted, sorted({target.gpu.capability for target in cell.serves if target.gpu})))
+
+    def of(build: Build) -> Subject:
+        cuda = dotted(stack.cuda.version[:2]) if build.framework.uses_cuda else None
+        expect = {"framework": build.release, "cuda": cuda, "cudnn": cell.cudnn if build.framework.uses_cudnn else None}
+        return Subject(build.framework, build.release, {**expect, "python": cell.python}, targets, image.compilers)
+
+    return replace(
+        of(stack.build),
         checks=tuple(check for check in settings.checks if check.when.takes_cell(cell)),
+        binaries=image.binaries,
+        nvcc=image.devel and bool(cell.cuda),
+        probes=tuple((f"axis:{axis.name}", axis.probe, value) for axis, value in image.axes if axis.probe),
+        partner=of(image.partner) if image.partner else None,
     )
 
 
 def user_files(subject: Subject, settings: SuiteSettings) -> dict[str, Path]:
-    """Each file of the user's checks, by its path in their working directory."""
-    found = {}
+    """Each file of the user's checks and of the recipes', by its path in the working directory."""
+    found = user_files(subject.partner, settings) if subject.partner else {}
     for check in subject.checks:
         for name in check.files:
-            path = settings.folder / name
-            if not path.exists():
-                raise InputError(f"the check {check.name!r} needs {path}, which doesn't exist")
-            for file in source_files(path) if path.is_dir() else [path]:
-                parts = file.relative_to(settings.folder).parts
-                if not {".envbuild", ".git", ".venv"} & set(parts) and not parts[-1].endswith(".lock"):
-                    found["/".join(parts)] = file
+            if not (settings.folder / name).exists():
+                raise InputError(f"the check {check.name!r} needs {settings.folder / name}, which doesn't exist")
+            found |= {it: path for it, path in named_files(settings.folder, name).items() if path.suffix != ".lock"}
+    if recipe := subject.framework.recipe:
+        for name in recipe.files:
+            files = named_files(recipe.path.parent, name)
+            found |= {f"{_RECIPES}/{subject.framework.name}/{it}": path for it, path in files.items()}
     return found
 
 
@@ -61,7 +69,15 @@ def standard_of(subject: Subject, settings: SuiteSettings) -> str:
     """What is asked of an image, on any device and with any data."""
     own = [(check.name, check.script, check.command) for check in subject.checks]
     files = {name: sha256_file(path) for name, path in user_files(subject, settings).items()}
-    asked = [planned_checks(subject, "cpu"), planned_checks(subject, "gpu"), subject.expect, subject.targets]
+    asked: list[object] = [
+        planned_checks(subject, "cpu"),
+        planned_checks(subject, "gpu"),
+        subject.expect,
+        subject.targets,
+    ]
+    asked += [subject.binaries, subject.probes, subject.partner and standard_of(subject.partner, settings)]
+    if recipe := subject.framework.recipe:
+        asked += [recipe.adapter, recipe.numerical, [(it.name, it.script, it.command) for it in recipe.commands]]
     training = settings.cifar10_images, settings.cifar10_epochs
     return fingerprint(suite_version(), subject.framework.libraries, asked, training, own, files)
 
@@ -78,16 +94,29 @@ class Plan:
         return planned_checks(self.subject, self.device.kind)
 
     @property
-    def seconds(self) -> float:
+    def partner(self) -> Plan | None:
+        if not (other := self.subject.partner):
+            return None
+        return replace(self, subject=other, device=self.device if other.framework.uses_cuda else Device())
+
+    @property
+    def time_limits(self) -> list[int]:
+        """Of each check, a second framework's too."""
+        own = {it.name: it.timeout for it in self.subject.checks} | {
+            it.name: it.timeout for it in self.subject.commands
+        }
+        limits = [own.get(name) or self.settings.timeout for name in self.checks]
+        return limits + (self.partner.time_limits if self.partner else [])
+
+    @property
+    def seconds(self) -> int:
         """More than the suite can take if its own time limits work."""
-        own = {check.name: check.timeout for check in self.subject.checks}
-        return 60 + sum((own.get(name) or self.settings.timeout) + 15 for name in self.checks)
+        return 60 + sum(limit + 15 for limit in self.time_limits)
 
     @property
     def circumstances(self) -> str:
         """What, beyond the image and the standard, could change the outcome."""
-        limits = self.settings.memory, self.settings.timeout, [check.timeout for check in self.subject.checks]
-        return fingerprint(self.device.identity, self.dataset.id, limits)
+        return fingerprint(self.device.identity, self.dataset.id, self.settings.memory, self.time_limits)
 
     def entries(self, root: str) -> Iterator[Entry]:
         """The suite is then run as `ROOT/smoke --plan ROOT/plan.json`."""
@@ -107,6 +136,7 @@ class Plan:
         subject, settings = self.subject, self.settings
         files = {"train": f"{root}/train.bin", "test": f"{root}/test.bin"} if self.dataset.source else {}
         size = {"images": settings.cifar10_images, "epochs": settings.cifar10_epochs}
+        recipe, folder = subject.framework.recipe, f"{root}/work/{_RECIPES}/{subject.framework.name}"
         return {
             "framework": subject.framework.name,
             "device": self.device.kind,
@@ -117,14 +147,20 @@ class Plan:
             "targets": list(subject.targets),
             "cifar10": {**files, **size, "kind": self.dataset.kind},
             "timeout": settings.timeout,
-            "user_checks": [
-                {
-                    "name": check.name,
-                    "command": list(check.command) or None,
-                    "script": check.script and f"{root}/work/{check.script}",
-                    "timeout": check.timeout,
-                    "cwd": f"{root}/work",
-                }
-                for check in subject.checks
-            ],
+            "user_checks": [_command(check, f"{root}/work") for check in subject.checks],
+            "binaries": subject.binaries,
+            "probes": [dict(zip(("name", "command", "value"), probe, strict=True)) for probe in subject.probes],
+            "recipe": recipe
+            and {
+                "folder": folder,
+                "adapter": recipe.adapter,
+                "commands": [_command(check, folder if recipe.files else f"{root}/work") for check in recipe.commands],
+                "numerical": recipe.numerical,
+            },
+            "partner": self.partner and self.partner._document(root),
         }
+
+
+def _command(check: UserCheck | Command, folder: str) -> dict[str, Any]:
+    runs = {"command": list(check.command) or None, "script": check.script and f"{folder}/{check.script}"}
+    return {"name": check.name, **runs, "timeout": check.timeout, "cwd": folder}

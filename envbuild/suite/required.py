@@ -8,6 +8,7 @@ from typing import NamedTuple
 from packaging.specifiers import SpecifierSet
 
 from envbuild.catalog.model import Framework
+from envbuild.catalog.recipe import Command, Recipe
 from envbuild.evidence import DeviceKind
 from envbuild.suite.settings import UserCheck
 from envbuild.versions import Ver
@@ -40,6 +41,9 @@ BUILT_IN = {
     "shared-device": _Kind(),
     "multi-gpu": _Kind(),
     "cpu-only": _Kind(only="cpu"),
+    # The colon keeps these, and axis:NAME, apart from the names that users can give.
+    "devel:nvcc": _Kind(computes=False),
+    "pair:one-process": _Kind(computes=False),
 }
 # Failures that the host records by itself.
 BUILD, SUITE = "build", "suite"
@@ -57,11 +61,34 @@ class Subject:
     compilers: bool = True
     is_image: bool = True  # someone's own set-up may rely on its environment
     checks: tuple[UserCheck, ...] = ()
+    binaries: tuple[str, ...] = ()
+    nvcc: bool = False
+    probes: tuple[tuple[str, tuple[str, ...], str], ...] = ()  # name, command and value
+    partner: Subject | None = None
+
+    @property
+    def runs_in_python(self) -> bool:
+        return self.framework.recipe is None or self.framework.recipe.adapter is not None
+
+    @property
+    def commands(self) -> tuple[Command, ...]:
+        return self.framework.recipe.commands if self.framework.recipe else ()
+
+    def computes(self, name: str) -> bool:
+        """Whether the check's results must come from the run's device."""
+        numerical = any(command.numerical for command in self.commands if command.name == name)
+        return numerical or (name in BUILT_IN and BUILT_IN[name].computes)
 
 
 def planned_checks(subject: Subject, device: DeviceKind) -> list[str]:
     facts = subject.framework.data.get("smoke", {})
     left_out = {*facts.get("lacks", ()), *(() if subject.compilers else facts.get("need-compilers", ()))}
+    if subject.framework.recipe:
+        left_out = set(BUILT_IN) - _of_recipe(subject, subject.framework.recipe) - {"devel:nvcc", "pair:one-process"}
+    if not subject.nvcc:
+        left_out.add("devel:nvcc")
+    if not (subject.partner and subject.runs_in_python and subject.partner.runs_in_python):
+        left_out.add("pair:one-process")
     if not subject.is_image:
         left_out.add("clean-env")
     if device == "cpu" and not subject.targets:
@@ -69,7 +96,21 @@ def planned_checks(subject: Subject, device: DeviceKind) -> list[str]:
     if device == "cpu" and "cpu-stand-in" in facts:
         left_out.update(name for name, kind in BUILT_IN.items() if kind.computes)
     names = [name for name, kind in BUILT_IN.items() if name not in left_out and kind.only in (None, device)]
-    return [*names, *(check.name for check in subject.checks)]
+    names += [
+        *(name for name, _, _ in subject.probes),
+        *(it.name for it in subject.commands if it.name not in BUILT_IN),
+    ]
+    absent = {command.name for command in subject.commands if command.gpu_only and device == "cpu"}
+    return [*(name for name in names if name not in absent), *(check.name for check in subject.checks)]
+
+
+def _of_recipe(subject: Subject, recipe: Recipe) -> set[str]:
+    names = {"versions", "clean-env", *recipe.adapter_checks, *(command.name for command in recipe.commands)}
+    if recipe.adapter:
+        names |= {"gpu-visible", "cpu-only"}
+    if recipe.uses_cuda:
+        names.add("libraries")
+    return names | ({"architectures"} if subject.binaries or subject.framework.uses_cudnn else set())
 
 
 def required_checks(subject: Subject, device: DeviceKind, capability: Ver | None, gpu_count: int) -> set[str]:

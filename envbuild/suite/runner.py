@@ -67,7 +67,7 @@ def run_in_image(engine: Engine, image: Candidate, plan: Plan, log: IO[bytes], p
         f"{ROOT}/plan.json",
     ]
     launch = Launch(image.id, command, image.user, plan.device.access, plan.settings.memory, image.environment)
-    with progress.step(title, len(plan.checks)) as advance, engine.container(launch) as container:
+    with progress.step(title, len(plan.time_limits)) as advance, engine.container(launch) as container:
         reports = _Reports(log, lambda check: advance(1))
         container.put(archive(with_folders(plan.entries(ROOT), writable=f"{ROOT}/work")))
         container.start()
@@ -93,7 +93,10 @@ def _unless_the_disk_filled(run: Run, full: bool) -> Run:
 
 
 def run_here(python: str, plan: Plan, log: IO[bytes], progress: Progress, title: str) -> Run:
-    with tempfile.TemporaryDirectory(prefix="envbuild-") as root, progress.step(title, len(plan.checks)) as advance:
+    with (
+        tempfile.TemporaryDirectory(prefix="envbuild-") as root,
+        progress.step(title, len(plan.time_limits)) as advance,
+    ):
         _unpack(plan, root)
         reports, start = _Reports(log, lambda check: advance(1)), log.tell()
         log.flush()

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from envbuild.engine import STOPPED, Ending
-from envbuild.evidence import Check, Run
+from envbuild.evidence import Check, Run, joined
 from envbuild.suite.plan import Plan, suite_version
-from envbuild.suite.required import BUILT_IN, SUITE, required_checks
+from envbuild.suite.required import SUITE, required_checks
 from envbuild.versions import ver
 
 NO_RESULT = "No result:"
@@ -24,6 +24,20 @@ def parse_report(line: bytes) -> Check | None:
 
 
 def make_run(plan: Plan, reports: Sequence[Check], ending: Ending, config_digest: str | None) -> Run:
+    run = _of_one_framework(plan, reports, ending, config_digest)
+    if partner := plan.partner:
+        name = partner.subject.framework.name
+        its = [
+            it.model_copy(update={"name": it.name[len(name) + 1 :]}) for it in reports if it.name.startswith(f"{name}/")
+        ]
+        run = joined({"": run, name: _of_one_framework(partner, its, ending, config_digest)})
+    if ending.code and not run.error and not run.failures:
+        failure = Check(name=SUITE, status="fail", detail=f"The suite {_how(ending)}.")
+        run = run.model_copy(update={"checks": (*run.checks, failure)})
+    return run
+
+
+def _of_one_framework(plan: Plan, reports: Sequence[Check], ending: Ending, config_digest: str | None) -> Run:
     by_name: dict[str, Check] = {}
     for report in reports:
         if report.name not in by_name or report.status != "pass":  # a second report can't undo a failure
@@ -40,12 +54,16 @@ def make_run(plan: Plan, reports: Sequence[Check], ending: Ending, config_digest
         for name in plan.checks
         if name in by_name or not stopped
     ]
-    if ending.code and not stopped and not any(check.blocks for check in checks):
-        checks.append(Check(name=SUITE, status="fail", detail=f"The suite {_how(ending)}."))
     stand_ins = {check.name: str(check.data["stand_in"]) for check in checks if "stand_in" in check.data}
     if plan.device.kind == "cpu" and (note := plan.subject.framework.data.get("smoke", {}).get("cpu-stand-in")):
         stand_ins["conv"] = note
+    recipe = plan.subject.framework.recipe
+    numerical = tuple(name for name in recipe.numerical if name in required) if recipe else None
+    if recipe and plan.device.kind == "gpu":
+        lacking = [name for name in ("conv", "pooling", "cifar10") if name not in plan.checks]
+        stand_ins |= dict.fromkeys(lacking, f"its recipe has {', '.join(recipe.numerical) or 'nothing'} instead")
     return Run(
+        numerical=numerical,
         config_digest=config_digest,
         device=plan.device.kind,
         cifar10=plan.dataset.kind,
@@ -68,8 +86,7 @@ def _how(ending: Ending) -> str:
 
 def _held_to(plan: Plan, check: Check, required: bool) -> Check:
     changes: dict[str, Any] = {"required": required}
-    computes = check.name in BUILT_IN and BUILT_IN[check.name].computes
-    if check.status == "pass" and computes and check.device != plan.device.kind:
+    if check.status == "pass" and plan.subject.computes(check.name) and check.device != plan.device.kind:
         where = f"computed on the {check.device.upper()}" if check.device else "from no stated device"
         changes |= {"status": "fail", "detail": f"Its results were {where}, not on the {plan.device.kind.upper()}."}
     return check.model_copy(update=changes)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from smoke.adapters.base import Adapter
+    from smoke.plan import Plan
 
 ADAPTERS = {
     "torch": "Torch",
@@ -20,10 +21,14 @@ ADAPTERS = {
 }
 
 
-def load_adapter(framework: str, device: str) -> Adapter:
+def load_adapter(plan: Plan) -> Adapter:
     """Import a framework and set it up to compute on the device."""
-    module = importlib.import_module(f"smoke.adapters.{framework}")
-    adapter: Adapter = getattr(module, ADAPTERS[framework])(device)
+    if plan.recipe:
+        from smoke import recipe
+
+        return recipe.load(plan)
+    module = importlib.import_module(f"smoke.adapters.{plan.framework}")
+    adapter: Adapter = getattr(module, ADAPTERS[plan.framework])(plan.device)
     return adapter
 
 

@@ -21,8 +21,8 @@ class Computed(NamedTuple):
 
 
 class Versions(NamedTuple):
-    framework: str
-    cuda: str
+    framework: str | None  # None if nothing can be asked
+    cuda: str | None
     cudnn: str | None
 
 
@@ -34,6 +34,7 @@ class Build(NamedTuple):
     components: Sequence[str]  # the NVIDIA components that it needs
     loader: str  # the binary whose search path finds them
     kernels: Sequence[str]  # the binaries that hold its own GPU code
+    cuda_minor: int | None = None  # before 11.2 it is in the libraries' names
 
 
 class Peers(NamedTuple):

@@ -12,6 +12,7 @@ class Check(NamedTuple):
     starts_workers: bool = False
 
 
+ONE_PROCESS = "pair:one-process"
 CHECKS = {
     "versions": Check("versions", "versions"),
     "gpu-visible": Check("devices", "gpu_visible", ("gpu",)),
@@ -35,6 +36,8 @@ CHECKS = {
     "shared-device": Check("parallel", "shared_device", starts_workers=True),
     "multi-gpu": Check("parallel", "multi_gpu", starts_workers=True),
     "cpu-only": Check("devices", "cpu_only", ("cpu",)),
+    "devel:nvcc": Check("devel", "nvcc", (), starts_workers=True),
+    ONE_PROCESS: Check("pair", "one_process", (), starts_workers=True),
 }
 
 

@@ -42,13 +42,19 @@ def architectures(adapter: Adapter, plan: Plan) -> Passed:
     build = adapter.build()
     # cuDNN's other parts hold engines for chosen architectures, and it does without them elsewhere.
     core = ("libcudnn_ops", "libcudnn_cnn", "libcudnn_adv")
-    paths = [*build.kernels, *(path for path in loader.cudnn_parts(build) if os.path.basename(path).startswith(core))]
+    cudnn = [path for path in loader.cudnn_parts(build) if os.path.basename(path).startswith(core)]
+    if build.cudnn_major and not cudnn:  # cuDNN 7 is one library
+        cudnn = [loader.locate(f"libcudnn.so.{build.cudnn_major}", build.loader)]
+    named = elf.matching(plan.binaries)
+    paths = list(dict.fromkeys([*build.kernels, *named, *cudnn]))
     verdicts: dict[str, dict[str, str | None]] = {}
     gaps, unknown = [], []
     for path in paths:
-        name = os.path.basename(path)
+        name = path if os.path.basename(path) in verdicts else os.path.basename(path)
         with elf.Library(path) as library:
             units = library.fatbins()
+        if not units and path in named:
+            gaps.append(f"{path} holds no GPU code")
         if not units:
             unknown.append(name)
             continue
@@ -60,9 +66,13 @@ def architectures(adapter: Adapter, plan: Plan) -> Passed:
     data = {"coverage": verdicts, "unknown": unknown}
     if gaps:
         raise Failed("; ".join(gaps) + ".", data)
-    if not any(os.path.basename(path) in verdicts for path in build.kernels):
+    if not any(os.path.basename(path) in verdicts for path in (paths if plan.recipe else build.kernels)):
         raise Unavailable(f"Unknown: the suite can read no GPU code in {plan.framework}'s own binaries.")
-    detail = f"{len(verdicts)} libraries hold code for {', '.join(wanted)}"
+    detail = (
+        f"{len(verdicts)} {'libraries hold' if len(verdicts) > 1 else 'library holds'} code for {', '.join(wanted)}"
+    )
+    if named:
+        detail += f", among them {', '.join(map(os.path.basename, named))}"
     through_ptx = [target for target in wanted if any(forms[target] == "ptx" for forms in verdicts.values())]
     if through_ptx:
         detail += f"; {', '.join(through_ptx)} relies on PTX, which the driver must be new enough to compile"

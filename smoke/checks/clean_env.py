@@ -20,6 +20,9 @@ def driver_environment() -> dict[str, str]:
 
 def clean_env(adapter: Adapter, plan: Plan) -> Passed:
     names = ["versions", "libraries", "compile", *(["conv"] if plan.device == "gpu" else [])]
+    if plan.recipe:
+        numerical = [name for name in plan.recipe.numerical if name in plan.checks]
+        names = [*(name for name in names[:3] if name in plan.checks), *numerical[:1]]
     results = list(runner.run_in_worker(plan, names, driver_environment(), leader=False))
     last = results[-1]
     if last["status"] == "fail":

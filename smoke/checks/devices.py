@@ -7,9 +7,26 @@ from smoke.adapters.base import Adapter
 from smoke.outcome import Failed, Passed, Unavailable
 from smoke.plan import Plan
 
+_CASES = {"conv": cases.CONV, "pooling": cases.POOLING[0], "matmul": cases.MATMUL}
 
-def _compute(adapter: Adapter, index: int) -> None:
-    for case in (cases.POINTWISE, cases.MATMUL):
+
+def _planned(plan: Plan) -> list[cases.Case]:
+    return [case for name, case in _CASES.items() if name in plan.checks and name not in plan.commands]
+
+
+def compute_planned(adapter: Adapter, plan: Plan) -> None:
+    if _planned(plan):
+        _compute(adapter, _planned(plan), 0)
+
+
+def _smallest(plan: Plan) -> list[cases.Case]:
+    return _planned(plan)[-1:] if plan.recipe else [cases.POINTWISE, cases.MATMUL]
+
+
+def _compute(adapter: Adapter, chosen: list[cases.Case], index: int) -> None:
+    if not chosen:
+        raise Failed("The plan has nothing for the adapter to compute.")
+    for case in chosen:
         problem = cases.pose(case)
         computed = adapter.run(case.op, problem.inputs, problem.cotangent, index=index)
         cases.judge(problem, computed, adapter.device, adapter.differentiates)
@@ -18,25 +35,14 @@ def _compute(adapter: Adapter, index: int) -> None:
 def gpu_visible(adapter: Adapter, plan: Plan) -> Passed:
     if plan.device != "gpu":
         raise Unavailable("This is a CPU run.")
-    try:
-        gpus = driver.gpus()
-    except OSError as error:
-        raise Failed(f"No GPU is visible: {error}.", {"gpus": [], "driver": driver.version()}) from error
-    data: dict[str, object] = {"gpus": gpus, "driver": driver.version()}
-    if not gpus:
-        raise Failed("No GPU is visible: the driver lists none.", data)
-    if driver.is_exclusive():
-        data["exclusive"] = True
-    if plan.expect.gpu_count not in (None, len(gpus)):
-        raise Failed(f"The driver shows {len(gpus)} GPU(s), but {plan.expect.gpu_count} are expected.", data)
-    if not data["driver"]:
-        raise Failed("Neither NVML nor /proc/driver/nvidia gives the driver's version.", data)
+    data = driver.survey(plan.expect.gpu_count)
+    gpus = data["gpus"]
     try:
         usable = adapter.gpu_count()
         if usable != len(gpus):
             raise Failed(f"The driver shows {len(gpus)} GPU(s), but {plan.framework} can use {usable}.")
         for index in range(usable):
-            _compute(adapter, index)
+            _compute(adapter, _smallest(plan), index)
     except Failed as failure:
         failure.data.update(data)
         raise
@@ -52,7 +58,7 @@ def gpu_visible(adapter: Adapter, plan: Plan) -> Passed:
 def cpu_only(adapter: Adapter, plan: Plan) -> Passed:
     if plan.device != "cpu":
         raise Unavailable("This is a GPU run.")
-    _compute(adapter, 0)
+    _compute(adapter, _smallest(plan), 0)
     used = driver.gpus_in_use()
     if used:
         raise Failed(f"The CPU was asked for, but this process holds a CUDA context on GPU {used[0]}.", device="gpu")

@@ -8,6 +8,7 @@ import os
 import socket
 import tempfile
 import time
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Sequence
 
@@ -71,7 +72,7 @@ def _run_ranks(task: str, plan: Plan, gpus: Sequence[str]) -> list[dict[str, Any
     """Run one process for each entry of `gpus`, seeing that GPU alone. Return their reports if all passed."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         job = Path(folder, "job.json")
-        job.write_text(json.dumps(rank.Job(task, plan.framework, plan.device, _free_ports(len(gpus)))))
+        job.write_text(json.dumps(rank.Job(task, asdict(plan), _free_ports(len(gpus)))))
         inherited = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
         children = []
         for number, gpu in enumerate(gpus):

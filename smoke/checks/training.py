@@ -20,7 +20,7 @@ LEAST_ACCURACY = 0.2
 LEAST_LOSS_FALL = 0.05
 
 
-def _records(settings: Cifar10) -> tuple[Array, Array, str]:
+def records(settings: Cifar10) -> tuple[Array, Array, str]:
     if not settings.train or not settings.test:
         return images.generate(settings.images, 1), images.generate(HELD_OUT, 2), "generated"
     train, test = images.read(settings.train, settings.images), images.read(settings.test, HELD_OUT)
@@ -29,16 +29,16 @@ def _records(settings: Cifar10) -> tuple[Array, Array, str]:
     return train, test, settings.kind
 
 
-def _train(trainer: Trainer, records: Array, epochs: int) -> tuple[list[float], float]:
+def _train(trainer: Trainer, train: Array, epochs: int) -> tuple[list[float], float]:
     """Return the loss of each step and the time of one: the lowest decile, which other work on the host spares."""
-    batch = min(50, len(records) // 50)
+    batch = min(50, len(train) // 50)
     random = np.random.RandomState(0)
     losses: list[float] = []
     seconds = []
     for _ in range(epochs):
-        order = random.permutation(len(records))
+        order = random.permutation(len(train))
         for start in range(0, len(order) - batch + 1, batch):
-            pixels, labels = images.decode(records[order[start : start + batch]])
+            pixels, labels = images.decode(train[order[start : start + batch]])
             started = time.perf_counter()
             losses.append(trainer.step(pixels, labels))
             seconds.append(time.perf_counter() - started)
@@ -49,7 +49,7 @@ def _train(trainer: Trainer, records: Array, epochs: int) -> tuple[list[float], 
 
 def cifar10(adapter: Adapter, plan: Plan) -> Passed:
     trainer = adapter.trainer(network.initial_weights())
-    train, test, kind = _records(plan.cifar10)
+    train, test, kind = records(plan.cifar10)
     losses, step_seconds = _train(trainer, train, plan.cifar10.epochs)
 
     correct, notes = 0, []

@@ -27,7 +27,7 @@ def versions(adapter: Adapter, plan: Plan) -> Passed:
     wrong = []
     for key, title in titles.items():
         expected = getattr(plan.expect, key)
-        if expected and not matches(loaded[key], expected):
+        if expected and not (key == "framework" and loaded[key] is None) and not matches(loaded[key], expected):
             wrong.append(f"{title} {loaded[key] or 'none'} is loaded, but {expected} is expected")
     if wrong:
         raise Failed("; ".join(wrong) + ".", loaded)
@@ -38,4 +38,6 @@ def versions(adapter: Adapter, plan: Plan) -> Passed:
     except OSError as error:
         raise Failed(f"{plan.framework} can't load its CUDA libraries: {error}", loaded) from error
     found = ", ".join(f"{title} {loaded[key]}" for key, title in titles.items() if loaded[key])
+    if loaded["framework"] is None:
+        return Passed(f"Loaded {found}. The recipe has no way to ask {plan.framework} for its version.", data=loaded)
     return Passed(f"Loaded {found}.", data=loaded)

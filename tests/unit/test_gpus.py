@@ -184,7 +184,7 @@ def test_a_capability_newer_than_the_catalog_is_weak() -> None:
 def test_what_the_solver_needs_to_know_about_a_model() -> None:
     assert [find_gpu(name).datacenter for name in ("A100", SERVER, "RTX 4090", "sm_80")] == [True, True, False, None]
     assert [find_gpu(name).arm for name in ("GH200", "g5g.xlarge", "Orin", "H200")] == [True, True, True, False]
-    assert (find_gpu("g2.2xlarge").last_driver, find_gpu("g2.2xlarge").weak) == (367, True)
+    assert (find_gpu("g2.2xlarge").last_driver, find_gpu("g2.2xlarge").weak) == (367, False)
     assert (find_gpu("K80").last_driver, find_gpu("K80").weak) == (None, False)
 
 

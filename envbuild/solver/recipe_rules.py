@@ -1,0 +1,101 @@
+"""Rules on what a recipe's releases allow, on compilers, and on the stack that an nvidia/cuda base brings."""
+
+from __future__ import annotations
+
+from envbuild.catalog import Catalog
+from envbuild.catalog.model import Build, Cuda, Cudnn
+from envbuild.catalog.recipe import Limit
+from envbuild.solver.image import Image
+from envbuild.solver.model import Target
+from envbuild.solver.rules import Problem, rule, weakly
+from envbuild.solver.supply import FIRST_NVCC, nvidia_base
+from envbuild.versions import Ver, dotted, driver_text, older, ver
+
+_TAG = "the base's tag"
+
+
+def _outside(build: Build, title: str, limit: Limit | None, version: Ver) -> Problem | None:
+    if limit is None or version in limit:
+        return None
+    return Problem(f"{build} needs {title} {limit.text}, not {dotted(version[:3])}", build.source("metadata"))
+
+
+@rule("recipe-cuda", "cuda")
+def recipe_cuda(_: Catalog, build: Build, cuda: Cuda) -> Problem | None:
+    """A recipe's release allows this CUDA."""
+    return _outside(build, "CUDA", build.limits.cuda, cuda.version) if build.limits else None
+
+
+@rule("recipe-cudnn", "cudnn")
+def recipe_cudnn(_: Catalog, build: Build, cudnn: Cudnn | None) -> Problem | None:
+    """A recipe's release allows this cuDNN."""
+    return _outside(build, "cuDNN", build.limits.cudnn, cudnn.version) if build.limits and cudnn else None
+
+
+@rule("recipe-python", "python")
+def recipe_python(_: Catalog, build: Build, python: Ver) -> Problem | None:
+    """A recipe's release allows this Python."""
+    return _outside(build, "Python", build.limits.python, python) if build.limits else None
+
+
+@rule("recipe-gpu", "gpu")
+def recipe_gpu(_: Catalog, build: Build, target: Target) -> Problem | None:
+    """A recipe's release allows this GPU."""
+    if not (build.limits and target.gpu):
+        return None
+    problem = _outside(build, "compute capability", build.limits.gpu, target.gpu.capability)
+    return problem and problem._replace(level=weakly(target.gpu.weak))
+
+
+@rule("recipe-axis", "framework")
+def recipe_axis(_: Catalog, build: Build, python: Ver, image: Image) -> Problem | None:
+    """The cell has each extra axis that a recipe's release names, with a value that it allows."""
+    for name, conditions in build.limits.axes.items() if build.limits else ():
+        value = image.axis_values.get(name)
+        if not any(condition.takes(value) for condition in conditions):
+            wanted = " or ".join(condition.text for condition in conditions)
+            has = f"not {value}" if value else f"and the cell has no axes.{name}"
+            return Problem(f"{build} needs {name} {wanted}, {has}", build.source("metadata"), axis=name)
+    return None
+
+
+@rule("devel-cuda", "cuda", images_only=True)
+def devel_cuda(catalog: Catalog, build: Build, cuda: Cuda, cudnn: Cudnn | None, image: Image) -> Problem | None:
+    """The nvcc of a devel image can be had."""
+    base = nvidia_base(image.base)
+    if not image.devel or cuda.version >= FIRST_NVCC or (base and base.has_nvcc):
+        return None
+    message = f"conda-forge has no nvcc for CUDA {cuda}; a devel image needs CUDA 12, or an nvidia/cuda devel base"
+    return Problem(message, catalog.cuda_data["sources"]["conda"])
+
+
+@rule("cuda-gcc", "gcc")
+def cuda_gcc(catalog: Catalog, build: Build, cuda: Cuda, cudnn: Cudnn | None, image: Image) -> Problem | None:
+    """The nvcc of a devel image accepts its gcc."""
+    if not (image.devel and image.gcc and cuda.gcc) or ver(image.gcc)[0] <= cuda.gcc:
+        return None
+    message = f"the nvcc of CUDA {cuda} takes gcc {cuda.gcc} at most, not {image.gcc}"
+    return Problem(message, catalog.cuda_data["sources"]["gcc"])
+
+
+@rule("base-cuda", "base")
+def base_cuda(_: Catalog, build: Build, cuda: Cuda, cudnn: Cudnn | None, image: Image) -> Problem | None:
+    """An nvidia/cuda base has the cell's CUDA and cuDNN."""
+    if not (base := nvidia_base(image.base)):
+        return None
+    if base.cuda != cuda.version[:2]:
+        return Problem(f"{image.base} brings CUDA {dotted(base.cuda)}, and the cell has {cuda}", _TAG)
+    if base.cudnn and cudnn and base.cudnn != cudnn.version[:1]:
+        return Problem(f"{image.base} brings cuDNN {dotted(base.cudnn)}, and the cell has {cudnn}", _TAG)
+    return None
+
+
+@rule("base-driver", "driver")
+def base_driver(catalog: Catalog, image: Image, target: Target) -> Problem | None:
+    """Warns of a driver that an nvidia/cuda base may refuse, although its libraries would run."""
+    base = nvidia_base(image.base)
+    own = catalog.cuda(base.cuda).driver if base else None
+    if not (own and target.driver and older(target.driver, own[:1])):
+        return None
+    message = f"{image.base} asks for driver {own[0]}, and may refuse to start on {driver_text(target.driver)}"
+    return Problem(message, "NVIDIA_REQUIRE_CUDA in the nvidia/cuda images", "warn")
