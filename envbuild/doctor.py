@@ -83,8 +83,10 @@ def _driver(catalog: Catalog, gpu: host.HostGpu) -> Item:
     native = [cuda for cuda in cudas if cuda.driver and not older(driver, cuda.driver)]
     runs = [cuda for cuda in cudas if (floor := catalog.driver_floor(cuda)) and not older(driver, floor)]
     if not any(cuda.toolkit for cuda in runs):
-        floor = catalog.cuda_data["floors"]["11"]
-        return Item("driver", "problem", f"{gpu.driver} is too old for any image", f"install driver {floor} or later")
+        fix = f"install driver {catalog.cuda_data['floors']['11']} or later"
+        if any(cuda.on_conda for cuda in runs):
+            return Item("driver", "problem", f"{gpu.driver} runs CUDA up to {runs[-1]}, which only recipes use", fix)
+        return Item("driver", "problem", f"{gpu.driver} is too old for any image", fix)
     more = f", and up to {runs[-1]} in minor-version compatibility mode" if runs[-1] is not native[-1] else ""
     return Item("driver", "ok", f"{gpu.driver} runs CUDA up to {native[-1]}{more}")
 

@@ -45,6 +45,17 @@ def order_of(version: str | None, *axes: str | None) -> Order:
     return Version(version or "0"), cuda, cudnn, python
 
 
+def extras_of(cell_id: str) -> str:
+    """The part of an id that names the extra axes and a second framework."""
+    return found[1] if (found := re.search(r"-py[0-9.]+(-.*)", cell_id)) else ""
+
+
+def extras_order(cell_id: str) -> tuple[bool, list[str], list[int]]:
+    """Among cells that agree on the rest, one with no extras is greatest, and then newer is greater."""
+    extras = extras_of(cell_id)
+    return not extras, re.findall("[a-z]+", extras), list(map(int, re.findall("[0-9]+", extras)))
+
+
 class StoredReason(Record):
     rule: str
     axis: str
@@ -92,11 +103,18 @@ class StoredFile(Record):
     sha256: str
 
 
+class StoredSource(Record):
+    name: str
+    sha256: str | None = None
+    commit: str | None = None
+
+
 class Contents(Record):
     """What the lock put into an image."""
 
     base: str
     files: tuple[StoredFile, ...]
+    sources: tuple[StoredSource, ...] = ()  # of its build steps
 
 
 class Row(Record):

@@ -69,7 +69,7 @@ class Referee:
         install = install_for(self.checker.catalog, cell)
         if query.request.cudnn and cell.cudnn is None:
             install.notes.append(f"--cudnn has no effect, as {cell.framework} doesn't need cuDNN.")
-        floor = self.checker.catalog.driver_floor(cell.chosen.cuda)
+        floor = self.checker.catalog.driver_floor(cell.chosen.cuda) if cell.cuda else None
         return Verdict(cell, (), install, driver_text(floor) if floor else None)
 
     @functools.cached_property
@@ -129,7 +129,7 @@ class Referee:
                 yield {"python": dotted(python)}
         if within == (len(request.cuda) < 2):
             for other in self.checker.catalog.builds(cell.framework):
-                if other.version == build.version and other.cuda[0] != build.cuda[0]:
+                if other.version == build.version and other.cuda[:1] != build.cuda[:1]:
                     yield {"cuda": dotted(other.default_cuda or other.cuda)}
 
     def _fixes_of_packages(self, query: Query) -> Iterator[dict[str, Any]]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from packaging.version import Version
 
 from envbuild.catalog.nvidia import Need
-from envbuild.catalog.recipe import Recipe, Release
+from envbuild.catalog.recipe import Limit, Recipe, Release
 from envbuild.versions import Range, Ver, dotted
 
 PYPI = "pypi"
@@ -81,6 +82,13 @@ class Framework:
     @functools.cached_property
     def uses_cuda(self) -> bool:
         return self.recipe is None or self.recipe.uses_cuda
+
+
+def unread_recipe(name: str, uses_cudnn: bool = False) -> Framework:
+    """A framework that is known by its name alone. It allows any CUDA."""
+    anything = Limit((Range(()),), "of any release")
+    release = Release("0", cuda=anything, cudnn=anything if uses_cudnn else None)
+    return Framework(name, (), (), uses_cudnn, False, "", {"smoke": {"lacks": ["compile"]}}, Recipe(Path(), (release,)))
 
 
 @dataclass(frozen=True, eq=False)

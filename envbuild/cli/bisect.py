@@ -12,7 +12,9 @@ from envbuild.cli.output import emit, plural, say
 
 
 def bisect(
-    subject: Annotated[str, typer.Argument(metavar="WHAT", help="cuda, cudnn, the framework's name, or any package.")],
+    subject: Annotated[
+        str, typer.Argument(metavar="WHAT", help="cuda, cudnn, the framework, an extra axis or any package.")
+    ],
     good: Annotated[str, text("--good", "VERSION", "A release with which the cell passes.")],
     bad: Annotated[str | None, text("--bad", "VERSION", "One with which it fails. Default: the newest.")] = None,
     check: Annotated[str | None, text("--check", "NAME", "Go by this check alone.")] = None,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -14,10 +14,11 @@ import typer
 from envbuild.cli import options as shared
 from envbuild.cli.options import flag, text
 from envbuild.cli.output import emit, say
-from envbuild.errors import NEGATIVE
+from envbuild.errors import NEGATIVE, InputError
 
 if TYPE_CHECKING:
     from envbuild.catalog.gpus import Gpu
+    from envbuild.catalog.recipe import Axis
     from envbuild.solver.fixes import Fix, Query
     from envbuild.solver.model import Cell, Reason, Target
     from envbuild.verdict import Verdict
@@ -30,10 +31,13 @@ _SUPPORT = {
 
 
 def check(
-    framework: Annotated[str, text("--framework", "SPEC", "Such as torch, torch==2.8.0 or 'jax>=0.6'.")],
+    framework: Annotated[
+        str | None, text("--framework", "SPEC", "Such as torch==2.8.0 or 'torch + jax'. Default: what --gpu can run.")
+    ] = None,
     cuda: Annotated[str, text("--cuda", "VERSION", "Such as 12.8, cu128 or 12.")] = "auto",
     cudnn: Annotated[str, text("--cudnn", "VERSION", "Such as 9.10.")] = "auto",
     python: Annotated[str, text("--python", "VERSION", "Such as 3.12 or py312.")] = "auto",
+    axis: Annotated[list[str] | None, text("--axis", "NAME=VALUE", "An extra axis. Repeatable.")] = None,
     gpu: shared.GpuName = None,
     driver: shared.Driver = None,
     packages: Annotated[list[str] | None, text("--with", "REQ", "Another package. Repeatable; uses the index.")] = None,
@@ -41,7 +45,8 @@ def check(
     forward_compatibility: Annotated[bool, flag("--forward-compatibility", "The host has cuda-compat.")] = False,
     pypi_only: Annotated[bool, flag("--pypi-only", "Consider only PyPI's builds.")] = False,
     file: Annotated[
-        Path | None, typer.Option("--file", "-f", metavar="FILE", help="Use this matrix file's rules, facts and GPUs.")
+        Path | None,
+        typer.Option("--file", "-f", metavar="FILE", help="Use this matrix file's recipes, rules and facts."),
     ] = None,
     ignore_rule: shared.Ignore = None,
     json: shared.Json = False,
@@ -52,10 +57,12 @@ def check(
     from envbuild.solver.image import DEFAULT_BASE
     from envbuild.solver.model import Request, Target
     from envbuild.solver.search import Context
-    from envbuild.solver.spec import check_requirement, parse_framework
+    from envbuild.solver.spec import FrameworkSpec, check_requirement, parse_frameworks
     from envbuild.verdict import Referee
     from envbuild.versions import parse_version
 
+    if framework is None and not (gpu or driver):
+        raise InputError("name a --framework", hint="or name a machine with --gpu, to see what it can run")
     own_gpus: Sequence[Gpu] = ()
     if file:
         from envbuild.config.project import load_project
@@ -65,25 +72,43 @@ def check(
     else:
         catalog, context = Catalog(), Context(ignored=frozenset(ignore_rule or ()))
     reader = shared.Reader()
-    spec = reader.read("framework", framework, parse_framework)
+    spec = reader.read("framework", framework, lambda it: parse_frameworks(it, catalog.recipes))
     typed = {"cuda": cuda, "cudnn": cudnn, "python": python}
-    axes = [reader.read(axis, it, functools.partial(parse_version, axis)) or () for axis, it in typed.items()]
+    versions = [reader.read(name, it, functools.partial(parse_version, name)) or () for name, it in typed.items()]
+    extra = dict(filter(None, (reader.read("axis", it, lambda it: _axis(it, context.axes)) for it in axis or ())))
     target = read_target(reader, gpu, driver, own_gpus) or Target()
     for package in packages or ():
         reader.read("with", package, check_requirement)
     reader.finish()
-    assert spec
-    request = Request(spec, *axes)
-    query = Query(
-        request, target.gpu, target.driver, tuple(packages or ()), base or DEFAULT_BASE, forward_compatibility
-    )
-    checker = Checker(catalog, replace(context, pypi_only=pypi_only or context.pypi_only))
-    verdict = Referee(checker, Path.cwd()).verdict(query)
+
+    def query_for(spec: FrameworkSpec) -> Query:
+        request = Request(spec, versions[0], versions[1], versions[2], tuple(sorted(extra.items())))
+        return Query(
+            request, target.gpu, target.driver, tuple(packages or ()), base or DEFAULT_BASE, forward_compatibility
+        )
+
+    referee = Referee(Checker(catalog, replace(context, pypi_only=pypi_only or context.pypi_only)), Path.cwd())
+    if spec is None:
+        from envbuild.cli.machine import show_machine
+
+        verdicts = [referee.verdict(query_for(FrameworkSpec(it))) for it in catalog.frameworks.values()]
+        raise typer.Exit(
+            show_machine(catalog, replace(target, forward_compatibility=forward_compatibility), verdicts, json)
+        )
+    verdict = referee.verdict(query := query_for(spec))
     if json:
         emit(verdict.json())
     else:
         _show(verdict, query)
     raise typer.Exit(NEGATIVE if verdict.word == "rejected" else 0)
+
+
+def _axis(typed: str, axes: Mapping[str, Axis]) -> tuple[str, str]:
+    from envbuild.catalog.recipe import find_axis
+
+    name, _, value = (part.strip() for part in typed.partition("="))
+    find_axis(name, axes).check(value)
+    return name, value
 
 
 def read_target(reader: shared.Reader, gpu: str | None, driver: str | None, own: Sequence[Gpu] = ()) -> Target | None:
@@ -103,7 +128,7 @@ def read_target(reader: shared.Reader, gpu: str | None, driver: str | None, own:
 
 def stack_words(cell: Cell) -> str:
     parts = [f"{cell.framework} {cell.version}" if cell.version else str(cell.request.spec)]
-    named = (("CUDA", cell.cuda), ("cuDNN", cell.cudnn), ("Python", cell.python))
+    named = (("CUDA", cell.cuda), ("cuDNN", cell.cudnn), ("Python", cell.python), *cell.axes.items())
     return ", ".join([*parts, *(f"{title} {value}" for title, value in named if value)])
 
 

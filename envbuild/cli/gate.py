@@ -20,6 +20,7 @@ from envbuild.files import write_text
 from envbuild.progress import Progress
 
 if TYPE_CHECKING:
+    from envbuild.catalog.model import Framework
     from envbuild.config.project import Project
     from envbuild.gate.candidates import Candidate
     from envbuild.gate.document import Tried
@@ -62,15 +63,15 @@ def gate(
     from envbuild.gate.verdict import Rules, exit_code
     from envbuild.pipeline import Options
     from envbuild.release.repository import Repository
-    from envbuild.suite.settings import SuiteSettings
     from envbuild.workspace import Workspace
 
-    named = _read_candidate(framework, cuda, cudnn)
+    project = None if file == shared.MATRIX and not file.exists() else load_project(file)
+    named = _read_candidate(framework, cuda, cudnn, project.catalog.recipes if project else ())
     if sum(map(bool, (named, new, recheck))) != 1:
         raise InputError("name one thing to try", hint="--cuda, --cudnn or --framework; or --new; or --recheck REPO")
     if recheck and (baseline or results or more or target):
         raise InputError("--recheck holds each image against its own certificate, on this host alone")
-    project = None if recheck and file == shared.MATRIX and not file.exists() else load_project(file)
+    project = project or (None if recheck else load_project(file))
     rules = Rules(level.value, project.gate if project else GateSettings(), datetime.date.today())
     options, elsewhere = (
         Options(device.value, gpus, rerun=rerun),
@@ -80,9 +81,9 @@ def gate(
     (state / "gate.json").unlink(missing_ok=True)  # a gate that breaks off must not leave an earlier green behind
     with Progress() as progress:
         if recheck:
-            repository, suite = Repository(recheck, key), project.suite if project else SuiteSettings()
+            repository = Repository(recheck, key)
             _need_device(options, level == LevelChoice.certified)
-            findings, rows = again.recheck(repository, only or (), rules, suite, options, progress)
+            findings, rows = again.recheck(repository, only or (), rules, project, options, progress)
             tried = [Tried(f"{recheck} on this host", findings)]
         else:
             assert project
@@ -108,13 +109,15 @@ def gate(
     raise typer.Exit(code)
 
 
-def _read_candidate(framework: str | None, cuda: str | None, cudnn: str | None) -> Candidate | None:
+def _read_candidate(
+    framework: str | None, cuda: str | None, cudnn: str | None, recipes: Sequence[Framework]
+) -> Candidate | None:
     from envbuild.gate.candidates import Candidate
     from envbuild.solver.spec import parse_framework
     from envbuild.versions import parse_version
 
     reader, typed = shared.Reader(), {"cuda": cuda, "cudnn": cudnn}
-    spec = reader.read("framework", framework, parse_framework)
+    spec = reader.read("framework", framework, lambda it: parse_framework(it, recipes))
     axes = [reader.read(axis, it, functools.partial(parse_version, axis)) or () for axis, it in typed.items()]
     reader.finish()
     return Candidate(spec, *axes) if spec or any(axes) else None
@@ -152,7 +155,9 @@ def _with_new_releases(project: Project, progress: Progress) -> Project:
         learned = Learner(http, Uv(http, project.folder).index_urls[0], known).learn()
     if not any(learned["releases"].values()):
         raise MachineError("the index lists no framework at all", hint="check your uv settings")
-    return replace(project, catalog=Catalog(project.catalog.facts, merge_learned(known, learned)))
+    return replace(
+        project, catalog=Catalog(project.catalog.facts, merge_learned(known, learned), project.catalog.recipes)
+    )
 
 
 def _show(tried: Sequence[Tried], rows: Sequence[Row], file: Path) -> None:

@@ -1,4 +1,4 @@
-"""The matrix as a grid: a row for each framework, CUDA and cuDNN, a column for each Python, and notes below."""
+"""The matrix as a grid: a row for each stack, a column for each Python, and notes below."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from envbuild.cli.output import paint, plural, say, width
-from envbuild.report import label_of
+from envbuild.report import axes_text, label_of
 from envbuild.results import Outcome
 from envbuild.solver.model import Cell, Reason, Target
 from envbuild.versions import dotted, ver
 
 _COLOURS = {"rejected": "dim", "error": "yellow", "failed": "red", "verified": "cyan", "certified": "green"}
-_HEADINGS = ("framework", "CUDA", "cuDNN")
+_HEADINGS = ("framework", "CUDA", "cuDNN", "with")
 _Entry = tuple[str, str | None]  # text and colour
 MOST_NOTES = 200
 
@@ -56,19 +56,21 @@ def _letter(place: int) -> str:
     return (_letter(place // 26 - 1) if place >= 26 else "") + string.ascii_uppercase[place % 26]
 
 
-def _row_of(cell: Cell) -> tuple[str, str, str]:
+def _row_of(cell: Cell) -> tuple[str, ...]:
     build = f"+cu{dotted(cell.request.spec.variant).replace('.', '')}" if cell.odd_build else ""
-    return f"{cell.framework} {cell.version or ''}".strip() + build, cell.cuda or "-", cell.cudnn or "-"
+    name = f"{cell.framework} {cell.version or ''}".strip() + build
+    return name, cell.cuda or "-", cell.cudnn or "-", axes_text(cell.axes) or "-"
 
 
 def show_grid(outcomes: Sequence[Outcome], targets: Sequence[Target]) -> None:
     notes = _Notes(targets)
-    by_row: dict[tuple[str, str, str], dict[str, Outcome]] = defaultdict(dict)
+    shown = 4 if any(outcome.cell.axes for outcome in outcomes) else 3
+    by_row: dict[tuple[str, ...], dict[str, Outcome]] = defaultdict(dict)
     for outcome in outcomes:
-        by_row[_row_of(outcome.cell)][outcome.cell.python or ""] = outcome
+        by_row[_row_of(outcome.cell)[:shown]][outcome.cell.python or ""] = outcome
     pythons = sorted({it for row in by_row.values() for it in row}, key=lambda text: ver(text or "99"))
     rows = {key: {it: notes.entry(row[it]) for it in pythons if it in row} for key, row in by_row.items()}
-    left = [max(len(key[at]) for key in (_HEADINGS, *rows)) + 2 for at in range(3)]
+    left = [max(len(key[at]) for key in (_HEADINGS, *rows)) + 2 for at in range(shown)]
     titles = {python: f"Python {python or 'any'}" for python in pythons}
     sizes = {it: max(len(titles[it]), *(len(row[it][0]) for row in rows.values() if it in row)) + 2 for it in pythons}
     for columns in _fitting(sizes, width() - sum(left) + 2):

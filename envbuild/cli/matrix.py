@@ -20,6 +20,7 @@ _CONTRADICTIONS = {
     "--stage": ["--from"],
     "--from": ["--disk-budget", "--no-smoke", "--dry-run"],
     "--no-smoke": ["--publish", "--rerun", "--gpus"],
+    "--first": ["--no-smoke", "--dry-run", "--disk-budget"],
 }
 
 
@@ -27,6 +28,7 @@ def matrix(
     file: shared.File = shared.MATRIX,
     only: shared.Only = None,
     build: Annotated[bool, flag("--build", "Lock, build and smoke-test each allowed cell.")] = False,
+    first: Annotated[bool, flag("--first", "Try the newest cells in turn, and stop at the first that passes.")] = False,
     device: shared.DeviceOption = DeviceChoice.auto,
     gpus: shared.Gpus = None,
     locked: shared.Locked = False,
@@ -65,6 +67,7 @@ def matrix(
         "--key": key,
         "--disk-budget": disk_budget,
         "--dry-run": dry_run,
+        "--first": first,
     }
     _check_flags([name for name, value in given.items() if value], build or bool(source))
     workspace = Workspace(file, only or (), ignore_rule or (), offline=offline)
@@ -80,7 +83,20 @@ def matrix(
     budget = reader.read("disk-budget", disk_budget, parse_size)
     reader.finish()
     options = Options(
-        device.value, gpus, results, locked, rerun, stage, source, publish, level.value, key, not no_smoke, jobs, budget
+        device.value,
+        gpus,
+        results,
+        locked,
+        rerun,
+        stage,
+        source,
+        publish,
+        level.value,
+        key,
+        not no_smoke,
+        jobs,
+        budget,
+        first=first,
     )
     raise typer.Exit((_forecast if dry_run else _build)(workspace, options, json))
 
@@ -109,11 +125,14 @@ def _build(workspace: Workspace, options: Options, json: bool) -> int:
         summary = build_matrix(workspace, options, progress)
     if json:
         published = {"published": list(map(entry_json, summary.published))} if options.publish else {}
-        emit({**results_document(summary.outcomes), **published})
+        first = {"first": summary.first and summary.first.id} if options.first else {}
+        emit({**results_document(summary.outcomes), **published, **first})
     else:
         show_summary(workspace, options, summary)
     statuses = [*(it.status for it in summary.outcomes), *(it.status for it in summary.attempts)]
     refused = any(entry.refusal for entry in summary.published)
+    if summary.first:
+        return NEGATIVE if refused else 0
     return exit_code(statuses) or (NEGATIVE if refused or not workspace.allowed else 0)
 
 

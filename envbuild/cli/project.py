@@ -24,6 +24,10 @@ Output = Annotated[Path | None, typer.Option("--output", "-o", metavar="FOLDER",
 
 class ExportFormat(str, enum.Enum):
     dockerfile = "dockerfile"
+    apptainer = "apptainer"
+    devcontainer = "devcontainer"
+    compose = "compose"
+    pylock = "pylock"
 
 
 def init(
@@ -58,11 +62,12 @@ def init(
         say(f"Wrote {file} {fits}. `envbuild matrix{named}` shows its cells.")
 
 
-def schema() -> None:
+def schema(recipe: Annotated[bool, flag("--recipe", "That of a recipe instead.")] = False) -> None:
     """Print the JSON Schema of matrix.toml, for editors."""
-    from envbuild.config.schema import json_schema
+    from envbuild.config import recipe as recipes
+    from envbuild.config import schema as matrices
 
-    print(jsonlib.dumps(json_schema(), indent=1))
+    print(jsonlib.dumps((recipes if recipe else matrices).json_schema(), indent=1))
 
 
 def lock(
@@ -142,6 +147,8 @@ def render(
 
 def export(
     format: Annotated[ExportFormat, typer.Option(help="What to write.")] = ExportFormat.dockerfile,
+    repository: Annotated[str | None, text("--repository", "REPO", "Name the images published here.")] = None,
+    level: shared.LevelOption = shared.LevelChoice.certified,
     file: shared.File = shared.MATRIX,
     only: shared.Only = None,
     output: Output = None,
@@ -149,11 +156,27 @@ def export(
     ignore_rule: shared.Ignore = None,
     json: shared.Json = False,
 ) -> None:
-    """Write a folder for each cell that plain `docker build` builds from the lock's hashes."""
-    from envbuild.images.export import write_standalone
+    """Write a folder for each cell, for plain `docker build`, Apptainer, a dev container, Compose or pip."""
+    from envbuild.images import export as job
+    from envbuild.images.launchers import LAUNCHERS
+    from envbuild.net.fetch import Fetcher
+    from envbuild.net.uv import Uv
+    from envbuild.release.repository import Repository
 
+    if repository and format.value not in LAUNCHERS:
+        raise InputError(f"--repository has no effect on a {format.value}, which names no image")
+    if level != shared.LevelChoice.certified and not repository:
+        raise InputError("--level has no effect without --repository")
+    repository = repository and Repository(repository).name
     workspace = _ready(file, only, ignore_rule, locked)
     folder = output or workspace.project.state / "export"
+    cells, store = workspace.allowed, workspace.store
     with Progress() as progress:
-        paths = write_standalone(workspace.allowed, workspace.lock, folder, progress)
+        if format == ExportFormat.dockerfile:
+            paths = job.write_standalone(cells, workspace.lock, folder, progress)
+        elif format == ExportFormat.pylock:
+            fetcher = Fetcher(store, Uv(store.http, workspace.project.folder), progress)
+            paths = job.write_pylocks(cells, workspace.lock, folder, fetcher)
+        else:
+            paths = job.write_launchers(format.value, cells, folder, repository, level.value)
     _list_files(paths, json)

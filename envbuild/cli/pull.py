@@ -14,8 +14,9 @@ from envbuild.cli.output import emit, say
 from envbuild.errors import EnvbuildError, MachineError, printable
 
 if TYPE_CHECKING:
+    from envbuild.catalog.model import Framework
     from envbuild.release.choose import Search
-    from envbuild.release.repository import Published
+    from envbuild.release.repository import Published, Repository
     from envbuild.solver.model import Target
 
 PublicKey = Annotated[str | None, text("--key", "KEY", "Accept only what this public cosign key has signed.")]
@@ -32,6 +33,7 @@ def pull(
     cuda: Annotated[str | None, text("--cuda", "VERSION", "Such as 12 or 12.8.")] = None,
     cudnn: Annotated[str | None, text("--cudnn", "VERSION", "Such as 9.10.")] = None,
     python: Annotated[str | None, text("--python", "VERSION", "Such as 3.12.")] = None,
+    only: shared.Only = None,
     gpu: shared.GpuName = None,
     driver: shared.Driver = None,
     level: shared.LevelOption = LevelChoice.certified,
@@ -48,13 +50,15 @@ def pull(
     from envbuild.solver.selector import Selector
 
     typed, reader = {"framework": framework, "cuda": cuda, "cudnn": cudnn, "python": python}, shared.Reader()
+    source = Repository(repository, key)
+    recipes = _recipes_in(source, framework) if framework else []
     for axis, value in typed.items():
-        reader.read(axis, value, lambda it, axis=axis: Selector.parse({axis: it}))  # type: ignore[misc]
+        reader.read(axis, value, lambda it, axis=axis: Selector.parse({axis: it}, recipes=recipes))  # type: ignore[misc]
     target = read_target(reader, gpu, driver)
     reader.finish()
     if target is None and not listing and host.has_gpu():
         target = host.this_machine()
-    search = Search(Repository(repository, key), level.value, Selector.parse(typed), Machine(target))
+    search = Search(source, level.value, Selector.parse(typed, recipes=recipes), Machine(target), only or ())
     if listing:
         _list(search, json)
         return
@@ -64,6 +68,7 @@ def pull(
     flags = "--gpus all " if target or level == LevelChoice.certified else ""
     if not dry_run:
         flags = _download(chosen) or flags
+    flags *= bool(chosen.row.cuda)
     line = (
         f'docker run --rm -it {flags}--user "$(id -u):$(id -g)" --shm-size 8g -v "$PWD:/workspace" {chosen.reference}'
     )
@@ -79,6 +84,20 @@ def pull(
     else:
         say("none was named and this host shows none, so the image is for no GPU in particular", "        GPU: ")
     print(f"\n{line}")
+
+
+def _recipes_in(source: Repository, typed: str) -> list[Framework]:
+    """The repository is asked only about a name that envbuild doesn't know."""
+    from envbuild.catalog import frameworks
+    from envbuild.catalog.model import unread_recipe
+    from envbuild.records import LEVELS
+    from envbuild.solver.spec import parse_framework
+
+    with contextlib.suppress(ValueError):
+        parse_framework(typed)
+        return []
+    names = {listed.framework for level in LEVELS for listed in source.listing(level)}
+    return list(map(unread_recipe, sorted(names - set(frameworks()))))
 
 
 def _download(chosen: Published) -> str:

@@ -32,7 +32,7 @@ def smoke(
     timeout: Annotated[int | None, typer.Option(min=1, metavar="SECONDS", help="For each check. Default: 300.")] = None,
     user: Annotated[str | None, text("--user", "UID[:GID]", "Default: a uid that the image has no name for.")] = None,
     file: Annotated[
-        Path | None, typer.Option("--file", "-f", metavar="FILE", help="Use this matrix file's [smoke] settings.")
+        Path | None, typer.Option("--file", "-f", metavar="FILE", help="Use this matrix file's [smoke] and recipes.")
     ] = None,
     log: Annotated[Path | None, text("--log", "FILE", "Default: in envbuild's cache.")] = None,
     json: shared.Json = False,
@@ -40,20 +40,22 @@ def smoke(
     """Run the smoke suite in any image, or with --here in this Python."""
     from envbuild.catalog.gpus import find_gpu
     from envbuild.cli.runs import exit_code
-    from envbuild.config.project import load_project
     from envbuild.config.values import parse_size
     from envbuild.progress import Progress
     from envbuild.solver.spec import parse_framework
     from envbuild.suite import adhoc
     from envbuild.suite.settings import SuiteSettings
     from envbuild.versions import dotted, parse_version
+    from envbuild.workspace import Workspace
 
     if bool(image) == here:
         raise InputError("name an image or pass --here" + (", not both" if here else ""))
     if here and (memory or user):
         raise InputError(f"--{'memory' if memory else 'user'} needs a container, and --here starts none")
-    settings, reader = load_project(file).suite if file else SuiteSettings(), shared.Reader()
-    spec = reader.read("framework", framework, parse_framework)
+    workspace, reader = Workspace(file) if file else None, shared.Reader()
+    settings = workspace.project.suite if workspace else SuiteSettings()
+    recipes = workspace.project.catalog.recipes if workspace and image else ()
+    spec = reader.read("framework", framework, lambda it: parse_framework(it, recipes))
     models = [reader.read("gpu", name, find_gpu) for name in gpu or ()]
     expect = {
         axis: dotted(version[:parts])
@@ -68,7 +70,8 @@ def smoke(
     reader.finish()
     settings = replace(settings, memory=size or settings.memory, timeout=timeout or settings.timeout)
     targets = tuple(map(dotted, sorted({model.capability for model in models if model})))
-    wish = adhoc.Wish(spec.framework.name if spec else None, python, device.value, gpus, expect, targets, settings, log)
+    name, cells = spec.framework.name if spec else None, {it.id: it for it in workspace.allowed} if workspace else {}
+    wish = adhoc.Wish(name, python, device.value, gpus, expect, targets, settings, log, cells)
     with Progress() as progress:
         finished = adhoc.smoke_image(image, user, wish, progress) if image else adhoc.smoke_here(wish, progress)
     if json:

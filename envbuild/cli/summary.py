@@ -73,6 +73,11 @@ def show_summary(workspace: Workspace, options: Options, summary: Summary) -> No
     if options.publish:
         print()
         show_published(summary.published, options.level, bool(options.key))
+    if options.first:
+        unsure = any(run.status == "error" for run in summary.attempts)
+        found = f"The first that passes is {summary.first.id}" if summary.first else "No cell passed"
+        say(found + (", but some couldn't be tried." if unsure else "."))
+        passed = [it for it in passed if summary.first and it.cell.id == summary.first.id]
     print(f"Results: {summary.results}")
     if passed := [it for it in passed if it.cell.id not in summary.dropped]:
         print(f"Try one: docker run --rm -it {summary.device.docker_flags}envbuild:{passed[0].cell.id}")

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from packaging.version import Version
 from pydantic import Field, model_validator
 
-from envbuild.catalog.model import Framework
+from envbuild.catalog.model import Framework, unread_recipe
 from envbuild.catalog.recipe import KERNELS, Axis, AxisCondition, Command, Limit, Recipe, Release, Settings
 from envbuild.config import tables, values
 from envbuild.config.read import read_toml, validated
@@ -96,7 +96,7 @@ class Loaded:
 
 def load_recipe(path: Path, known: Vocabulary) -> Loaded:
     document, text = read_toml(path, FORMAT)
-    named = Framework(str(document.get("name")), (), (), False, False, "", {})
+    named = unread_recipe(str(document.get("name")))
     own = document["axis"] if isinstance(document.get("axis"), dict) else {}
     axes = {**known.axes, **{name: Axis(name, {}) for name in own}}
     file = validated(RecipeFile, document, text, path, replace(known, recipes=(*known.recipes, named), axes=axes))

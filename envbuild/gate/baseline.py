@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from envbuild.errors import InputError
-from envbuild.records import Level, Row, merge, read_rows
+from envbuild.records import Level, Row, extras_of, merge, read_rows
 from envbuild.release.repository import Repository
 from envbuild.release.tags import Listed
 from envbuild.solver.model import Cell
@@ -26,7 +26,8 @@ class Baseline:
         """The matrix's own cell if it has evidence, else the newest that agrees with it on the unchanged axes."""
 
         def pairs(other: Row | Listed) -> bool:
-            return other.id != candidate_id and all(getattr(other, axis) == getattr(origin, axis) for axis in axes)
+            agrees = all(getattr(other, axis) == getattr(origin, axis) for axis in axes)
+            return agrees and other.id != candidate_id and extras_of(other.id) == extras_of(origin.id)
 
         rows = [row for row in self.rows if pairs(row) and row.status not in ("rejected", "planned", "error")]
         for repository in self.repositories:

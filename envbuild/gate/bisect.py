@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from envbuild.catalog.recipe import NUMBER
 from envbuild.engine import Engine
 from envbuild.errors import EnvbuildError, InputError, MachineError
 from envbuild.evidence import Run
@@ -17,10 +20,14 @@ from envbuild.net.simple import list_wheels
 from envbuild.net.uv import Uv
 from envbuild.pipeline import Options, build_matrix
 from envbuild.progress import Progress
+from envbuild.solver.image import PLACEHOLDER
 from envbuild.solver.judge import all_rules
 from envbuild.solver.matrix import Matrix
 from envbuild.solver.model import glibc_of
+from envbuild.solver.overrides import Override
+from envbuild.solver.search import Context
 from envbuild.solver.spec import FrameworkSpec, check_requirement, framework_names
+from envbuild.solver.supply import from_conda
 from envbuild.suite.required import BUILD
 from envbuild.versions import dotted, parse_version, ver
 from envbuild.workspace import Workspace
@@ -36,6 +43,20 @@ class Step:
     run: Run | None = None
 
 
+def _with_package(context: Context, name: str, release: str) -> Context:
+    """In place of whatever the matrix asks of that package."""
+
+    def others(packages: Sequence[str]) -> tuple[str, ...]:
+        return tuple(it for it in packages if canonicalize_name(Requirement(PLACEHOLDER.sub("1", it)).name) != name)
+
+    overrides = [
+        Override(it.when, {**it.settings, "packages": others(it.settings.get("packages", ()))})
+        for it in context.overrides
+    ]
+    image = replace(context.image, packages=(*others(context.image.packages), f"{name}=={release}"))
+    return replace(context, image=image, overrides=tuple(overrides))
+
+
 class Bisection:
     def __init__(
         self, workspace: Workspace, subject: str, check: str | None, options: Options, progress: Progress
@@ -45,10 +66,13 @@ class Bisection:
             raise InputError("bisect works on one cell", why, "name it with --only")
         self.workspace, self.cell, self.check, self.progress = workspace, cells[0], check, progress
         self.options = replace(options, repository=_REPOSITORY)
-        named = framework_names().get(subject.lower())
-        if named and named.name != self.cell.framework:
+        named = framework_names(workspace.project.catalog.recipes).get(subject.lower())
+        self._frameworks = {it.framework.name: it.framework for it in self.cell.chosen.builds}
+        if named and named.name not in self._frameworks:
             raise InputError(f"{self.cell.id} is not a cell of {named.name}")
-        self.subject = self.cell.framework if named or subject == "framework" else str(canonicalize_name(subject))
+        self.subject = (
+            named.name if named else self.cell.framework if subject == "framework" else str(canonicalize_name(subject))
+        )
         self.steps: list[Step] = []
         self._seed, self._earlier, self._tags = workspace.lock, [single(self.cell.request)], set[str]()
 
@@ -69,12 +93,20 @@ class Bisection:
 
     def _releases(self) -> list[str]:
         catalog, stack = self.workspace.project.catalog, self.cell.chosen
-        if self.subject == "cuda":
-            return [dotted(minor) for minor in catalog.cuda_minors if catalog.cuda(minor).toolkit]
+        if self.subject in dict(self.cell.request.axes):
+            values = {value for cell in self.workspace.cells if (value := cell.axes.get(self.subject))}
+            return sorted((value for value in values if re.fullmatch(NUMBER, value)), key=ver)
+        if self.subject == "cuda" and stack.cuda.version:
+            return [
+                dotted(minor) for minor in catalog.cuda_minors if (it := catalog.cuda(minor)).toolkit or it.on_conda
+            ]
         if self.subject == "cudnn":
-            served = [it for it, wheels in catalog.cudnn_releases.items() if stack.cuda.version[0] in wheels]
-            return list(dict.fromkeys(dotted(version[:3]) for version in served)) if stack.cudnn else []
-        if self.subject == self.cell.framework:
+            cudnns = map(catalog.cudnn, catalog.cudnn_releases) if stack.cudnn else ()
+            served = [it for it in cudnns if stack.cuda.version[0] in it.wheels or from_conda(*stack[:2], it)]
+            return list(dict.fromkeys(map(str, served)))
+        if self.subject == "cuda":
+            return []
+        if self.subject in self._frameworks:
             return list(map(str, sorted({it.version for it in catalog.builds(self.subject) if not it.yanked})))
         try:
             check_requirement(self.subject)
@@ -115,18 +147,21 @@ class Bisection:
         raise InputError(f"there is no {self.subject} {typed} for {self.cell.id}", why)
 
     def _workspace_with(self, release: str) -> Workspace:
-        project, image, subject = self.workspace.project, self.cell.chosen.image, self.subject
-        if subject == self.cell.framework:
-            candidate = Candidate(FrameworkSpec(self.cell.request.spec.framework).pinned(release))
+        project, subject, axes = self.workspace.project, self.subject, dict(self.cell.request.axes)
+        context = project.context
+        if subject in self._frameworks:
+            candidate = Candidate(FrameworkSpec(self._frameworks[subject]).pinned(release))
         elif subject in ("cuda", "cudnn"):
             candidate = Candidate(None, *(ver(release) if subject == axis else () for axis in ("cuda", "cudnn")))
         else:
             candidate = Candidate(cudnn=self.cell.chosen.cudnn.version if self.cell.chosen.cudnn else ())
-            others = [text for text in image.packages if canonicalize_name(Requirement(text).name) != subject]
-            image = replace(image, packages=(*others, f"{subject}=={release}"))
+            if subject in axes:
+                axes[subject] = release
+            else:
+                context = _with_package(context, subject, release)
         rules = frozenset(rule.name for rule in all_rules(project.context.rules))
-        context = replace(project.context, targets=self.cell.serves, image=image, overrides=(), ignored=rules)
-        request = candidate.applied_to(self.cell)
+        context = replace(context, targets=self.cell.serves, ignored=rules)
+        request = candidate.applied_to(self.cell)._replace(axes=tuple(axes.items()))
         # Earlier trials stay in the matrix, so that this one shares their layers and their other packages.
         matrix = Matrix(single(request), (), tuple(self._earlier))
         project = replace(project, matrix=matrix, context=context, scratch="bisect")

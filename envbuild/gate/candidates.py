@@ -32,15 +32,17 @@ class Candidate:
     def concerns(self, cell: Cell) -> bool:
         framework = cell.request.spec.framework
         if self.spec:
-            return self.spec.framework.name == framework.name
-        return bool(self.cuda) or framework.uses_cudnn
+            return any(build.framework.name == self.spec.framework.name for build in cell.chosen.builds)
+        return framework.uses_cuda if self.cuda else framework.uses_cudnn
 
     def applied_to(self, cell: Cell) -> Request:
         """The other axes stay, but for a CUDA or cuDNN that the matrix leaves to follow the framework."""
-        asked, stack = cell.request, cell.chosen
-        spec = self.spec or asked.spec.pinned(stack.build.version)
+        asked, stack, spec = cell.request, cell.chosen, cell.pinned.spec
+        if self.spec:
+            is_first = self.spec.framework.name == cell.framework
+            spec = replace(self.spec, partner=spec.partner) if is_first else replace(spec, partner=self.spec)
         cuda = self.cuda or (asked.cuda if self.spec else stack.cuda.version)
-        return Request(spec, cuda, self.cudnn or asked.cudnn, stack.python)
+        return Request(spec, cuda, self.cudnn or asked.cudnn, stack.python, asked.axes)
 
     def unchanged_axes(self, cell: Cell) -> list[str]:
         """Those on which a baseline must agree with the cell that this is applied to."""
@@ -54,15 +56,17 @@ class Candidate:
 
 
 def single(request: Request) -> Axes:
-    return Axes((request.spec,), (request.cuda,), (request.cudnn,), (request.python,))
+    extra = tuple((name, (value,)) for name, value in request.axes)
+    return Axes((request.spec,), (request.cuda,), (request.cudnn,), (request.python,), extra)
 
 
 def newer_releases(catalog: Catalog, cells: Sequence[Cell]) -> Iterator[Candidate]:
     """Of each framework, the newest release that fits each cell; of CUDA and cuDNN, the newest of each major."""
-    stacks = [cell.chosen for cell in cells]
-    for name in dict.fromkeys(cell.framework for cell in cells):
+    stacks = [cell.chosen for cell in cells if cell.cuda]
+    builds = [build for cell in cells for build in cell.chosen.builds]
+    for name in dict.fromkeys(build.framework.name for build in builds):
         newest = next(build for build in catalog.builds(name) if not build.yanked)
-        present = max(it.build.version for it in stacks if it.build.framework.name == name)
+        present = max(build.version for build in builds if build.framework.name == name)
         if present < newest.version:
             yield Candidate(FrameworkSpec(newest.framework, SpecifierSet(f">{present}")))
     cudas = [minor for minor in catalog.cuda_minors if catalog.cuda(minor).toolkit]
@@ -90,7 +94,8 @@ def _newest_of_each_major(releases: Sequence[Ver], present: Sequence[Ver]) -> li
 def adoption(project: Project, candidate: Candidate, passed: Sequence[Cell], present: Sequence[Cell]) -> str:
     """A diff that adds the cells that passed. It widens an axis only where that brings in no untried cell."""
     axes = project.matrix.axes
-    spec = candidate.spec and candidate.spec.pinned(max(cell.chosen.build.version for cell in passed))
+    newest = max(passed, key=lambda cell: [build.version for build in cell.chosen.builds])
+    spec = candidate.spec and newest.pinned.spec
     additions = {"framework": spec, "cuda": candidate.cuda, "cudnn": candidate.cudnn}
     wider = replace(axes, **{axis: (*getattr(axes, axis), it) for axis, it in additions.items() if it})  # type: ignore[arg-type]
     solved = solve_matrix(project.solver(), replace(project.matrix, axes=wider))
@@ -106,8 +111,9 @@ def adoption(project: Project, candidate: Candidate, passed: Sequence[Cell], pre
         return "\n".join([" [matrix]", *edits])
     lines = []
     for cell in passed:
-        named = {"framework": str(cell.request.spec.pinned(cell.chosen.build.version))}
+        named = {"framework": str(cell.pinned.spec)}
         named |= {axis: value for axis in ("cuda", "cudnn", "python") if (value := getattr(cell, axis))}
+        named |= {f"axes.{name}": value for name, value in cell.request.axes}
         lines += ["+[[include]]", *(f'+{key} = "{value}"' for key, value in named.items())]
     return "\n".join(lines)
 

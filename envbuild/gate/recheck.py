@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from envbuild.config.project import Project
 from envbuild.device import choose_device, identified
 from envbuild.engine import Engine
-from envbuild.errors import MachineError
+from envbuild.errors import InputError, MachineError
 from envbuild.evidence import Run
 from envbuild.gate.verdict import Finding, Rules
 from envbuild.pipeline import Options
@@ -17,13 +18,14 @@ from envbuild.release.certificate import RefusedError
 from envbuild.release.repository import Published, Repository, RevokedError
 from envbuild.suite.adhoc import Wish, smoke_image
 from envbuild.suite.settings import SuiteSettings
+from envbuild.workspace import Workspace
 
 
 def recheck(
     repository: Repository,
     only: Sequence[str],
     rules: Rules,
-    suite: SuiteSettings,
+    project: Project | None,
     options: Options,
     progress: Progress,
 ) -> tuple[list[Finding], list[Row]]:
@@ -31,9 +33,12 @@ def recheck(
     listing = [listed for listed in repository.listing(rules.level) if selects(only, listed.id, listed.framework)]
     refused: dict[str, RefusedError] = {}
     findings, rows = [], []
+    cells = {cell.id: cell for cell in Workspace(project).allowed} if project else {}
+    suite = project.suite if project else SuiteSettings()
+    wish = Wish(None, None, options.device, options.gpus, {}, (), suite, None, cells)
     for published in repository.valid(listing, rules.level, refused):
         for _ in range(2):  # the second time, to confirm a figure
-            run = _run(published, suite, options, progress)
+            run = _run(published, wish, progress)
             row = published.row.model_copy(update={"runs": (run,) if run else ()})
             finding = rules.judge(row, published.row, None)
             if not finding.measured:
@@ -49,12 +54,12 @@ def recheck(
     return findings, rows
 
 
-def _run(published: Published, suite: SuiteSettings, options: Options, progress: Progress) -> Run | None:
+def _run(published: Published, wish: Wish, progress: Progress) -> Run | None:
     """None for an image that has no kernels for this GPU. What the solver thinks of the driver is not asked."""
     row, engine = published.row, Engine()
-    device = choose_device(engine, options.device, options.gpus)
+    device = choose_device(engine, wish.device, wish.gpus)
     targets = tuple(sorted({it.capability for it in row.targets if it.served and it.capability}))
-    wish = Wish(row.framework, None, options.device, options.gpus, {}, targets, suite, None)
+    wish = replace(wish, framework=None if row.axes else row.framework, targets=targets)
     try:
         if engine.image(published.reference) is None:
             with progress.step(f"pull {row.id}"):
@@ -64,5 +69,5 @@ def _run(published: Published, suite: SuiteSettings, options: Options, progress:
         if gpus and gpus[0].capability and gpus[0].capability not in known:
             return None
         return smoke_image(published.reference, None, wish, progress).run
-    except MachineError as error:
+    except (MachineError, InputError) as error:
         return Run(device=device.kind, error=str(error))

@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from packaging.version import Version
+
 from envbuild.errors import MACHINE, NEGATIVE
 from envbuild.evidence import Run
 from envbuild.gate.settings import GateSettings, Waiver
@@ -103,10 +105,14 @@ class Rules:
 
     def _waiver(self, row: Row, checks: Collection[str]) -> Waiver | None:
         version, cuda, cudnn, python = row.order
+        # The checks of a second framework carry its name, and its release is among the axes.
+        second = {name: text for name, text in row.axes.items() if text and all(f"{name}/" in it for it in checks)}
+        release = next(((name, Version(text)) for name, text in second.items()), (row.framework, version))
         matching = [
             waiver
             for waiver in self.settings.waivers
-            if waiver.when.takes_built(row.framework, version, cuda, cudnn if row.cudnn else None, python)
+            if waiver.when.takes_built(*release, cuda, cudnn if row.cudnn else None, python)
+            and waiver.when.takes_axes(row.axes)
             and (not waiver.checks or waiver.checks.issuperset(checks))
         ]
         return max(matching, key=lambda waiver: waiver.until, default=None)

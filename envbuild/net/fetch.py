@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from envbuild.errors import MachineError
 from envbuild.files import human_size
-from envbuild.lock.file import LockedFile
+from envbuild.lock.file import LockedFile, python_of
 from envbuild.net import conda
 from envbuild.net.store import Store
 from envbuild.net.uv import Question, UnsatisfiableError, Uv
@@ -38,6 +38,11 @@ class Fetcher:
             if file.sha256 not in self._futures:
                 self._jobs[file.sha256] = functools.partial(self._fetch, file, files, question)
                 self._futures[file.sha256] = self._pool.submit(self._jobs[file.sha256])
+
+    def address(self, file: LockedFile, neighbours: Sequence[LockedFile], stack: Stack, glibc: Ver) -> str:
+        return self._locate(
+            file, neighbours, Question((), python_of(neighbours), glibc, stack.build.index, dependencies=False)
+        )
 
     def wait(self, files: Sequence[LockedFile]) -> None:
         for file in files:
@@ -70,7 +75,7 @@ class Fetcher:
             if file.sha256 not in self.store.urls:
                 missing = [it for it in neighbours if it.is_wheel and not self.store.path(it.sha256).exists()]
                 try:
-                    self._look_up(missing or [file], question)
+                    self._look_up([*dict.fromkeys([file, *missing])], question)
                 except MachineError:
                     self._look_up([file], question)  # so that the error names this file, or none
         if file.sha256 not in self.store.urls:

@@ -31,6 +31,7 @@ from envbuild.release.repository import Repository
 from envbuild.release.staging import Staging
 from envbuild.release.upload import Uploader
 from envbuild.results import Outcome, read_results
+from envbuild.solver.model import Cell
 from envbuild.suite.cifar import Dataset, find_dataset
 from envbuild.suite.plan import subject_of, user_files
 from envbuild.turns import alone
@@ -49,20 +50,26 @@ class Summary:
     reused: int
     dropped: Collection[str]  # cells whose images were not kept
     published: Sequence[Entry]
+    first: Cell | None = None  # that passed, where only one was looked for
 
 
 def build_matrix(workspace: Workspace, options: Options, progress: Progress) -> Summary:
     with _set_up(workspace, options, progress, dry=False) as (steps, fetcher):
         ledger = steps.ledger
         job = Job(steps, fetcher, (ledger.path.parent if options.results else workspace.project.state) / "logs")
-        job.run(workspace.allowed)
+        first = job.find_first(workspace.allowed) if options.first else None
+        if not options.first:
+            job.run(workspace.allowed)
         ledger.write()
         outcomes = [ledger.outcomes[cell.id] for cell in workspace.selected]
         attempts = [job.runs[cell.id] for cell in workspace.allowed if cell.id in job.runs]
         rows = [it.row for it in outcomes if it.runs and not (it.cell.id in job.runs and job.runs[it.cell.id].error)]
+        rows = [row for row in rows if not options.first or (first and row.id == first.id)]
         published = steps.publisher.publish(rows, {}) if steps.publisher else []
         dataset = steps.dataset if workspace.allowed and options.smoke else None
-        return Summary(outcomes, attempts, steps.device, dataset, ledger.path, job.reused, job.dropped, published)
+        return Summary(
+            outcomes, attempts, steps.device, dataset, ledger.path, job.reused, job.dropped, published, first
+        )
 
 
 def forecast(workspace: Workspace, options: Options, progress: Progress) -> tuple[list[Outcome], dict[str, Any]]:

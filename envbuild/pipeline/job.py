@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from envbuild import running
@@ -21,6 +21,7 @@ from envbuild.pipeline.budget import Budget
 from envbuild.pipeline.lanes import Lanes
 from envbuild.pipeline.steps import Attempt, Steps
 from envbuild.pipeline.survey import Survey
+from envbuild.records import extras_order, order_of, reaches
 from envbuild.solver.model import Cell, glibc_of
 from envbuild.turns import alone
 
@@ -43,31 +44,55 @@ class Job:
         self.dropped: set[str] = set()
 
     def run(self, cells: Sequence[Cell]) -> None:
+        with self._working():
+            self._run(cells)
+
+    def find_first(self, cells: Sequence[Cell]) -> Cell | None:
+        """Frameworks in the matrix's order, and of each the newest cells first."""
+        names = list(dict.fromkeys(cell.framework for cell in cells))
+
+        def newness(cell: Cell) -> tuple[object, ...]:
+            order = order_of(cell.version, cell.cuda, cell.cudnn, cell.python)
+            return -names.index(cell.framework), order, extras_order(cell.id)
+
+        with self._working():
+            for cell in sorted(cells, key=newness, reverse=True):
+                self._run([cell])
+                if all(reaches(it.status, "verified") for it in (self.runs[cell.id], self.ledger.outcomes[cell.id])):
+                    return cell
+        return None
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._abandon()
+            raise
+        finally:
+            self.lanes.cancel()
+
+    def _run(self, cells: Sequence[Cell]) -> None:
         self.logs.mkdir(parents=True, exist_ok=True)
         if self.options.budget:
             with self._building():
                 self.budget.drop([cell for cell in cells if cell.id not in self.ledger.workspace.faults])
         survey = Survey(self.steps, cells)
         survey.check_means()
-        try:
-            if survey.batches:
-                self._announce(survey)
-            self.runs |= survey.settled
-            self.reused, self.dropped = len(survey.settled), set(survey.settled)
-            for cell, built in survey.ready:
-                self._start(Attempt(cell, self._draft(cell), built))
-            self.builder.expect([cell for batch in survey.batches for cell in batch])
-            for batch, following in zip(survey.batches, [*survey.batches[1:], []], strict=False):
-                self._run_batch(survey, batch, following)
-            self.lanes.finish()
-            self.budget.close()
-            if survey.batches:
-                self._sweep()
-        except BaseException:
-            self._abandon()
-            raise
-        finally:
-            self.lanes.cancel()
+        if survey.batches:
+            self._announce(survey)
+        self.runs |= survey.settled
+        self.reused += len(survey.settled)
+        self.dropped.update(survey.settled)
+        for cell, built in survey.ready:
+            self._start(Attempt(cell, self._draft(cell), built))
+        self.builder.expect([cell for batch in survey.batches for cell in batch])
+        for batch, following in zip(survey.batches, [*survey.batches[1:], []], strict=False):
+            self._run_batch(survey, batch, following)
+        self.lanes.finish()
+        self.budget.close()
+        if survey.batches:
+            self._sweep()
 
     def _announce(self, survey: Survey) -> None:
         needs = survey.needs

@@ -10,9 +10,10 @@ from envbuild.files import fingerprint
 from envbuild.images.builder import find_cell_blueprint, recipe_of
 from envbuild.images.render import parent_of
 from envbuild.lock.state import is_current, needs_digest
-from envbuild.records import Contents, Row, StoredFile
+from envbuild.records import Contents, Row, StoredFile, StoredSource
 from envbuild.results import Outcome, read_results, write_results
 from envbuild.solver.model import Cell
+from envbuild.solver.supply import is_compiled_for
 from envbuild.suite.plan import Plan, standard_of, subject_of
 from envbuild.versions import dotted
 from envbuild.workspace import Workspace
@@ -65,10 +66,13 @@ class Ledger:
             return outcome
         cell, base = outcome.cell, outcome.cell.chosen.image.base
         files = tuple(StoredFile(filename=it.filename, **it.model_dump()) for it in self.lock.files_of(cell.id))
-        contents = Contents(base=parent_of(cell.chosen.image, self.lock) if needs_digest(base) else base, files=files)
-        return replace(
-            outcome, contents=contents, architectures=tuple(map(dotted, self.solver.architectures(cell.chosen)))
+        sources = tuple(
+            StoredSource(name=it.name, sha256=it.sha256 or None, commit=it.commit or None)
+            for it in cell.chosen.image.sources
         )
+        base = parent_of(cell.chosen.image, self.lock) if needs_digest(base) else base
+        architectures = tuple(dotted(it) for it in self.solver.architectures(cell.chosen) if is_compiled_for(cell, it))
+        return replace(outcome, contents=Contents(base=base, files=files, sources=sources), architectures=architectures)
 
     def record(self, cell: Cell, image: str | None, config_digest: str | None, run: Run | None) -> None:
         """With no run, only the image is new. With no image, the run says why."""

@@ -26,6 +26,7 @@ class Options:
     jobs: int | None = None
     budget: int | None = None  # bytes that the run may add to the disk
     repository: str = REPOSITORY  # the images' name in the engine
+    first: bool = False  # try the newest cells in turn, and stop at one that passes
 
     @property
     def at_once(self) -> int:

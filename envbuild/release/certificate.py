@@ -12,7 +12,7 @@ from envbuild import __version__
 from envbuild.errors import EnvbuildError
 from envbuild.lock.file import CONDA
 from envbuild.net.registry import Manifest
-from envbuild.records import Level, Row, StoredFile, reaches
+from envbuild.records import Level, Row, StoredFile, StoredSource, reaches
 
 FORMAT = 1
 IN_TOTO = "application/vnd.in-toto+json"
@@ -67,9 +67,18 @@ def sbom(row: Row) -> dict[str, Any]:
         "specVersion": "1.6",
         "version": 1,
         "metadata": {"component": image, "tools": {"components": [tool]}},
-        "components": [{"type": "container", "name": row.lock.base}, *map(_component, row.lock.files)],
+        "components": [
+            {"type": "container", "name": row.lock.base},
+            *map(_component, row.lock.files),
+            *map(_source, row.lock.sources),
+        ],
         "compositions": [{"aggregate": "incomplete", "assemblies": ["image"]}],
     }
+
+
+def _source(source: StoredSource) -> dict[str, Any]:
+    hashes = {"hashes": [{"alg": "SHA-256", "content": source.sha256}]}
+    return {"type": "library", "name": source.name, **({"version": source.commit} if source.commit else hashes)}
 
 
 def _component(file: StoredFile) -> dict[str, Any]:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from envbuild.catalog import Catalog, frameworks
 from envbuild.errors import EnvbuildError, InputError, first_few
-from envbuild.records import Level, Row
+from envbuild.records import Level, Row, selects
 from envbuild.release.certificate import RefusedError
 from envbuild.release.repository import Published, Repository
 from envbuild.release.tags import Listed
+from envbuild.solver.machine import bare_cell
 from envbuild.solver.model import Reason, Request, Target
 from envbuild.solver.search import Context, Solver
 from envbuild.solver.selector import MACHINE_AXES, Selector
@@ -30,8 +31,12 @@ class Machine:
         return [Solver(catalog, Context(targets, pypi_only=only, for_images=False)) for only in (False, True)]
 
     def objections(self, listed: Listed) -> list[Reason]:
-        if self.target is None or listed.framework not in frameworks():
+        if self.target is None or listed.cuda is None:
             return []
+        if listed.framework not in frameworks():  # a recipe's, whose certificate lists its architectures
+            cudnn = ver(listed.cudnn) if listed.cudnn else None
+            reasons = bare_cell(self._solvers[0].catalog, self.target, ver(listed.cuda), cudnn).reasons
+            return [reason for reason in reasons if reason.axis in MACHINE_AXES]
         spec = _spec(f"{listed.framework}=={listed.version}" + (f"+cu{listed.variant}" if listed.variant else ""))
         request = Request(spec, ver(listed.cuda), ver(listed.cudnn) if listed.cudnn else AUTO, ver(listed.python))
         usual = [reason for reason in self._solvers[0].solve(request).reasons if reason.axis in MACHINE_AXES]
@@ -56,6 +61,7 @@ class Search:
     level: Level
     wanted: Selector
     machine: Machine
+    only: Sequence[str] = ()
     refused: dict[str, RefusedError] = field(default_factory=dict)  # by tag
     _unfit: dict[str, str] = field(default_factory=dict)
 
@@ -65,7 +71,8 @@ class Search:
 
     def _is_wanted(self, listed: Listed) -> bool:
         version, cuda, cudnn, python = listed.order
-        return self.wanted.takes_built(listed.framework, version, cuda, cudnn if listed.cudnn else None, python)
+        stack = version, cuda if listed.cuda else (), cudnn if listed.cudnn else None, python
+        return selects(self.only, listed.id, listed.framework) and self.wanted.takes_built(listed.framework, *stack)
 
     def _runnable(self) -> Iterator[Listed]:
         for listed in self.matching:

@@ -14,7 +14,7 @@ from envbuild.errors import InputError
 from envbuild.net.http import Http
 from envbuild.net.referrers import read_attached, referrers
 from envbuild.net.registry import Descriptor, Manifest, Reference, Registry
-from envbuild.records import Level, Row, merge, reaches
+from envbuild.records import Level, Row, extras_order, merge, reaches
 from envbuild.release.certificate import (
     CERTIFICATE,
     PREDICATE_TYPE,
@@ -70,7 +70,7 @@ class Repository:
     def listing(self, level: Level) -> list[Listed]:
         """The immutable tags, newest release first."""
         found = [listed for tag in self.tags if level_of(tag) == level and (listed := parse_tag(tag))]
-        return sorted(found, key=lambda listed: (listed.order, listed.id), reverse=True)
+        return sorted(found, key=lambda listed: (listed.order, extras_order(listed.id), listed.id), reverse=True)
 
     def examine(self, name: str, level: Level) -> Published:
         """By tag or digest. Raises RefusedError, with the cause."""

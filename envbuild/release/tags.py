@@ -13,7 +13,7 @@ from envbuild.versions import ver
 _VERIFIED = "-verified"
 _NUMBER = r"\d+(?:\.\d+)*"
 _IMMUTABLE = re.compile(
-    rf"(?P<id>(?P<framework>[a-z]+)(?P<version>\d[a-z0-9.]*)(?:_cu(?P<variant>\d+))?-cu(?P<cuda>{_NUMBER})"
+    rf"(?P<id>(?P<framework>[a-z]+)(?P<version>\d[a-z0-9.]*)(?:_cu(?P<variant>\d+))?(?:-cu(?P<cuda>{_NUMBER}))?"
     rf"(?:-cudnn(?P<cudnn>{_NUMBER}))?-py(?P<python>{_NUMBER})(?:-[\w.]+)*?)-[0-9a-f]{{12}}(?:{_VERIFIED})?"
 )
 
@@ -44,7 +44,7 @@ class Listed:
     framework: str
     version: str
     variant: str | None
-    cuda: str
+    cuda: str | None
     cudnn: str | None
     python: str
 
@@ -64,10 +64,10 @@ def parse_tag(tag: str) -> Listed | None:
 
 
 def moving_tags(cell: Row | Listed, level: Level) -> list[str]:
-    """A cell with an unusual build, or with extra axes, has its id alone."""
+    """A cell with an unusual build, extra axes or no CUDA has its id alone."""
     name, (version, cuda, _, python) = cell.framework, cell.order
     series, tags = f"{name}{version.major}.{version.minor}-cu{cuda[0]}", [cell.id]
-    if cell.id.startswith(f"{name}{cell.version}-") and cell.id.endswith(f"-py{cell.python}"):
+    if cell.id.startswith(f"{name}{cell.version}-cu") and cell.id.endswith(f"-py{cell.python}"):
         tags += [f"{series}-py{'.'.join(map(str, python[:2]))}", series, f"{name}-cu{cuda[0]}"]
     return [at_level(tag, level) for tag in tags[: 1 if version.is_prerelease else None]]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from envbuild.evidence import Run, Status
@@ -38,16 +38,22 @@ def where(run: Run) -> str:
     return f"{run.gpu_count} x {run.gpu}, driver {run.driver}" if run.gpu else "a GPU run"
 
 
+def axes_text(axes: Mapping[str, str | None]) -> str:
+    return ", ".join(f"{name} {value or ''}".strip() for name, value in axes.items())
+
+
 @dataclass(frozen=True)
 class Grid:
+    headings: list[str]
     pythons: list[str]
-    lines: dict[tuple[str, str, str], dict[str, Row]]  # by framework, CUDA and cuDNN, and then by Python
+    lines: dict[tuple[str, ...], dict[str, Row]]  # by what the headings name, and then by Python
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> Grid:
-        lines: dict[tuple[str, str, str], dict[str, Row]] = {}
+        lines: dict[tuple[str, ...], dict[str, Row]] = {}
+        headings = ["Framework", "CUDA", "cuDNN", *["With"] * any(row.axes for row in rows)]
         for row in rows:
             release = row.id.partition("-")[0].removeprefix(row.framework).replace("_cu", "+cu")
-            key = f"{row.framework} {release}".strip(), row.cuda or "-", row.cudnn or "-"
-            lines.setdefault(key, {})[row.python or ""] = row
-        return cls(sorted({row.python or "" for row in rows}, key=lambda text: ver(text or "99")), lines)
+            key = f"{row.framework} {release}".strip(), row.cuda or "-", row.cudnn or "-", axes_text(row.axes) or "-"
+            lines.setdefault(key[: len(headings)], {})[row.python or ""] = row
+        return cls(headings, sorted({row.python or "" for row in rows}, key=lambda text: ver(text or "99")), lines)

@@ -32,7 +32,7 @@ def markdown(rows: Sequence[Row], gates: Sequence[GateReport] = ()) -> str:
 
 def _cell_lines(rows: Sequence[Row]) -> list[str]:
     grid = Grid.of(rows)
-    table = [["Framework", "CUDA", "cuDNN", *(f"Python {python or 'any'}" for python in grid.pythons)]]
+    table = [[*grid.headings, *(f"Python {python or 'any'}" for python in grid.pythons)]]
     table.append(["---"] * len(table[0]))
     for key, line in grid.lines.items():
         labels = [label_of(row.status, row.runs) if (row := line.get(it)) else "" for it in grid.pythons]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import combinations
+from itertools import combinations, zip_longest
 from typing import Any
 
 from envbuild.catalog import Catalog
@@ -14,7 +14,7 @@ from envbuild.solver.image import DEFAULT_BASE, Image
 from envbuild.solver.model import Cell, Request, Target
 from envbuild.solver.options import Options
 from envbuild.solver.search import Context, Solver
-from envbuild.solver.spec import FrameworkSpec, parse_framework
+from envbuild.solver.spec import FrameworkSpec, parse_frameworks
 from envbuild.versions import AUTO, Ver, dotted, driver_text, parse_version
 
 Change = Mapping[str, Any]
@@ -46,9 +46,12 @@ class Query:
         request = self.request._replace(
             **{axis: parse_version(axis, change[axis]) for axis in ("cuda", "cudnn", "python") if axis in change}  # type: ignore[arg-type]
         )
+        if "framework" in change:
+            named = [spec.framework for spec in (request.spec, request.spec.partner) if spec]
+            request = request._replace(spec=parse_frameworks(change["framework"], named))
         return replace(
             self,
-            request=request._replace(spec=parse_framework(change["framework"])) if "framework" in change else request,
+            request=request,
             gpu=find_gpu(change["gpu"]) if "gpu" in change else self.gpu,
             driver=parse_version("driver", change["driver"]) if "driver" in change else self.driver,
             packages=tuple(change.get("with", self.packages)),
@@ -123,11 +126,13 @@ class Checker:
     def _values(self, query: Query, option: str) -> Sequence[Any]:
         catalog, request = self.catalog, query.request
         if option == "framework":
-            name = request.spec.framework.name
-            releases = sorted({build.version for build in catalog.builds(name)})
-            around = request.spec.lowest or releases[-1]
-            place = sum(release < around for release in releases)
-            return [f"{name}=={it}" for it in sorted(releases, key=lambda it: abs(releases.index(it) - place - 0.1))]
+            first, second = replace(request.spec, partner=None), request.spec.partner
+            if second is None:
+                return self._releases(first)
+            one_moves = [f"{it} + {second}" for it in self._releases(first)]
+            other_moves = [f"{first} + {it}" for it in self._releases(second)]
+            by_distance = [it for pair in zip_longest(one_moves, other_moves) for it in pair if it]
+            return [*by_distance, f"{first.framework.name} + {second.framework.name}"]
         if option == "with":
             return _package_changes(query.packages)
         if option == "base":
@@ -142,6 +147,12 @@ class Checker:
             "python": catalog.pythons,
         }
         return [dotted(version) for version in _by_distance(known[option], getattr(request, option))]
+
+    def _releases(self, spec: FrameworkSpec) -> list[str]:
+        name = spec.framework.name
+        releases = sorted({build.version for build in self.catalog.builds(name)})
+        place = sum(release < (spec.lowest or releases[-1]) for release in releases)
+        return [f"{name}=={it}" for it in sorted(releases, key=lambda it: abs(releases.index(it) - place - 0.1))]
 
     def _other_gpu(self, query: Query) -> Iterator[Fix]:
         if query.gpu is None:
@@ -163,8 +174,10 @@ def _plain(cell: Cell, axis: str) -> bool:
 
 def _loosened(query: Query, options: Sequence[str]) -> Query:
     request = query.request._replace(**{axis: AUTO for axis in ("cuda", "cudnn", "python") if axis in options})  # type: ignore[arg-type]
-    if "framework" in options and (request.spec.versions or request.spec.variant):
-        request = request._replace(spec=FrameworkSpec(request.spec.framework))
+    spec, partner = request.spec, request.spec.partner
+    if "framework" in options and any(it and (it.versions or it.variant) for it in (spec, partner)):
+        partner = partner and FrameworkSpec(partner.framework)
+        request = request._replace(spec=FrameworkSpec(spec.framework, partner=partner))
     return replace(
         query,
         request=request,

@@ -88,3 +88,12 @@ def build_architectures(cell: Cell) -> list[Ver]:
         below = [it for it in known if it <= capability]
         found.update(sorted(below, key=lambda it: (it[0] == capability[0], it))[-1:])
     return sorted(found) or [it for it in _USUAL_ARCHITECTURES if it in known] or list(known[-1:])
+
+
+def is_compiled_for(cell: Cell, capability: Ver) -> bool:
+    """False where the image's own binaries were built for other GPUs. The newest of those has PTX too."""
+    image = cell.chosen.image
+    if not (image.devel and image.binaries and cell.cuda):
+        return True
+    built = build_architectures(cell)
+    return capability >= built[-1] or any(it[0] == capability[0] and it <= capability for it in built)

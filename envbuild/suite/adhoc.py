@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 import shutil
 import sys
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO
 
@@ -20,13 +20,14 @@ from envbuild.images import PYTHON
 from envbuild.net.http import Http
 from envbuild.net.store import Store
 from envbuild.progress import Progress
+from envbuild.solver.model import Cell
 from envbuild.suite.cifar import Dataset, find_dataset
 from envbuild.suite.foreign import Found, find_here, find_in_image
-from envbuild.suite.placement import reserved
-from envbuild.suite.plan import Plan
+from envbuild.suite.placement import reserved, why_cpu_only
+from envbuild.suite.plan import Plan, subject_of
 from envbuild.suite.required import Subject
 from envbuild.suite.runner import NAMELESS, Candidate, run_here, run_in_image
-from envbuild.suite.settings import SuiteSettings
+from envbuild.suite.settings import SuiteSettings, UserCheck
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Wish:
     targets: tuple[str, ...]
     settings: SuiteSettings
     log: Path | None
+    cells: Mapping[str, Cell] = field(default_factory=dict)  # of the matrix file, by id
 
 
 @dataclass(frozen=True)
@@ -59,26 +61,53 @@ def smoke_image(name: str, user: str | None, wish: Wish, progress: Progress) -> 
     labels = image.config.get("Labels") or {}
     claims = {key.removeprefix("org.envbuild."): it for key, it in labels.items() if key.startswith("org.envbuild.")}
     ours = "cell" in claims and wish.python in (None, PYTHON)
-    found = find_in_image(engine, image, name, wish.python or (PYTHON if ours else None), wish.framework)
+    described = _described(name, claims, wish) if ours else None
+    if described:
+        found, subjects = Found(PYTHON, {}), [described]
+    else:
+        found = find_in_image(engine, image, name, wish.python or (PYTHON if ours else None), wish.framework)
+        subjects = [_as_labelled(it, claims) if ours else it for it in _subjects(found, wish, is_image=True)]
     environment = {} if ours else {"HOME": "/tmp", "USER": "smoke"}
     candidate = Candidate(image.id, engine.config_digest(image), found.python, user or NAMELESS, environment)
+    if described and device.kind == "gpu" and (why := why_cpu_only(wish.cells[claims["cell"]])):
+        device = Device(why=why)
     device = identified(device, engine, image.id)
 
     def run(plan: Plan, log: IO[bytes]) -> Run:
-        subject = plan.subject
-        if ours and subject.framework.name == claims.get("framework"):
-            cuda = ".".join(claims.get("cuda", "").split(".")[:2])
-            own = {
-                "framework": claims.get("version"),
-                "cuda": cuda,
-                **{it: claims.get(it) for it in ("cudnn", "python")},
-            }
-            subject = replace(subject, expect={**own, **subject.expect}, compilers=claims.get("compilers") != "no")
-        title = f"test {subject.framework.name} in {name} on {device}"
+        title = f"test {plan.subject.framework.name} in {name} on {device}"
         with reserved(device, device, progress):
-            return run_in_image(engine, candidate, replace(plan, subject=subject), log, progress, title)
+            return run_in_image(engine, candidate, plan, log, progress, title)
 
-    return _each_framework(name, found, device, wish, progress, run, is_image=True)
+    return _each(name, subjects, found.python, device, wish, progress, run)
+
+
+def _described(name: str, claims: Mapping[str, str], wish: Wish) -> Subject | None:
+    """For a cell that is more than its labels tell, what the matrix file asks of it."""
+    cell, framework = wish.cells.get(claims["cell"]), claims.get("framework")
+    if wish.framework not in (None, framework):
+        return None
+    if cell is None:
+        if framework not in frameworks():
+            hint = "pass -f with the matrix file that has this cell"
+            raise InputError(f"{name} is {claims['cell']}", "its checks are in its recipe", hint)
+        return None
+    subject = subject_of(cell, wish.settings)
+    if not (subject.framework.recipe or cell.axes or subject.binaries or subject.nvcc):
+        return None
+    return replace(subject, expect={**subject.expect, **wish.expect}, targets=wish.targets or subject.targets)
+
+
+def _as_labelled(subject: Subject, claims: Mapping[str, str]) -> Subject:
+    name = subject.framework.name
+    if not (release := claims.get("version" if name == claims.get("framework") else f"axes.{name}")):
+        return subject
+    own = {
+        "framework": release,
+        "cuda": ".".join(claims.get("cuda", "").split(".")[:2]),
+        "python": claims.get("python"),
+    }
+    own["cudnn"] = claims.get("cudnn") if subject.framework.uses_cudnn else None
+    return replace(subject, expect={**own, **subject.expect}, compilers=claims.get("compilers") != "no")
 
 
 def _pulled(engine: Engine, name: str, progress: Progress) -> ImageInfo:
@@ -100,26 +129,34 @@ def smoke_here(wish: Wish, progress: Progress) -> Finished:
     def run(plan: Plan, log: IO[bytes]) -> Run:
         return run_here(found.python, plan, log, progress, f"test {plan.subject.framework.name} on {device}")
 
-    return _each_framework("here", found, device, wish, progress, run, is_image=False)
+    return _each("here", _subjects(found, wish, is_image=False), found.python, device, wish, progress, run)
 
 
-def _each_framework(
+def _subjects(found: Found, wish: Wish, is_image: bool) -> list[Subject]:
+    def own(name: str) -> tuple[UserCheck, ...]:
+        return tuple(check for check in wish.settings.checks if check.when.takes_name(name) and not check.when.axes)
+
+    return [
+        Subject(frameworks()[name], version, dict(wish.expect), wish.targets, True, is_image, own(name))
+        for name, version in found.frameworks.items()
+    ]
+
+
+def _each(
     name: str,
-    found: Found,
+    subjects: Sequence[Subject],
+    python: str,
     device: Device,
     wish: Wish,
     progress: Progress,
     run: Callable[[Plan, IO[bytes]], Run],
-    is_image: bool,
 ) -> Finished:
-    settings = wish.settings
+    settings, is_image = wish.settings, subjects[0].is_image
     dataset = find_dataset(Store(Http()), progress, settings.cifar10_images, is_image and device.kind == "gpu")
     path = wish.log or cache_dir() / "logs" / (re.sub(r"[^\w.-]", "_", name)[-120:] + ".log")
     path.parent.mkdir(parents=True, exist_ok=True)
     runs = {}
     with path.open("w+b") as log:
-        for framework, version in found.frameworks.items():
-            own = tuple(check for check in settings.checks if check.when.takes_name(framework))
-            subject = Subject(frameworks()[framework], version, dict(wish.expect), wish.targets, True, is_image, own)
-            runs[framework] = run(Plan(subject, settings, device, dataset), log)
-    return Finished(joined(runs).model_copy(update={"log": str(path)}), found.python, device, dataset)
+        for subject in subjects:
+            runs[subject.framework.name] = run(Plan(subject, settings, device, dataset), log)
+    return Finished(joined(runs).model_copy(update={"log": str(path)}), python, device, dataset)

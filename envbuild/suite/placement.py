@@ -14,6 +14,7 @@ from envbuild.device import Device
 from envbuild.files import cache_dir, fingerprint
 from envbuild.progress import Progress
 from envbuild.solver.model import Cell
+from envbuild.solver.supply import is_compiled_for
 
 
 def why_cpu_only(cell: Cell) -> str | None:
@@ -34,10 +35,12 @@ def place(cell: Cell, device: Device, project: Project) -> tuple[Device, str | N
     model = device.gpus[0].model
     alike = [it for it in cell.serves if it.gpu is None or (model and it.gpu.capability == model.capability)]
     here = device.gpus[0].target(any(target.forward_compatibility for target in alike))
-    objections = [reason for reason in project.solver().judge.machine(cell.chosen, here) if reason.level == "reject"]
+    objections = [it.message for it in project.solver().judge.machine(cell.chosen, here) if it.level == "reject"]
+    if model and not is_compiled_for(cell, model.capability):
+        objections.append(f"its binaries were not compiled for the {model.name}")
     # With no target declared, the cell is for this host, and has to show what it does here.
     if objections and cell.serves:
-        why = f"it is for other machines: {objections[0].message}"
+        why = f"it is for other machines: {objections[0]}"
         return Device(why=why), f"testing on the CPU, because {why}"
     wanted = max((target.gpus or 0 for target in alike), default=0)
     if wanted > device.count:
