@@ -33,6 +33,6 @@ runs:
         mapfile -d '' words < <(xargs printf '%s\0' <<<"$ARGUMENTS")
         "$VENV/bin/envbuild" "${words[@]}" --device "$DEVICE" --json >"$results" || code=$?
         if ! grep -q '^{"format": 1, "error"' "$results"; then
-          "$VENV/bin/envbuild" report "$results" --format markdown | tee -a "$GITHUB_STEP_SUMMARY"
+          "$VENV/bin/envbuild" report "$results" --partial --format markdown | tee -a "$GITHUB_STEP_SUMMARY"
         fi
         exit "$code"

@@ -31,11 +31,12 @@ class Device:
     route: str | None = None  # None outside a container
     ids: tuple[str, ...] = ()  # empty for all
     gpus: tuple[HostGpu, ...] = ()  # empty until they have been identified, or if they can't be
+    asked: int = 0  # of a cluster, which chooses them
 
     @property
     def count(self) -> int:
         """0 if it isn't known."""
-        return len(self.ids or self.gpus)
+        return len(self.ids or self.gpus) or self.asked
 
     @property
     def identity(self) -> list[object]:

@@ -49,6 +49,7 @@ class Run(Record):
     gpu_count: int = 0
     capability: str | None = None
     driver: str | None = None
+    target: str | None = None  # for which a cluster was asked to run it
     cifar10: DataKind | None = None
     checks: tuple[Check, ...] = ()
     numerical: tuple[str, ...] | None = None  # a recipe's checks that take the place of conv, pooling and cifar10
@@ -104,15 +105,22 @@ def cell_status(runs: Iterable[Run]) -> Status:
 
 
 def still_standing(earlier: Iterable[Run], run: Run, image: str | None, any_driver: bool = False) -> list[Run]:
-    """The runs that a new one doesn't replace. Those of another image go, and so do those with no image or GPU."""
+    """The runs that a new one doesn't replace. Those of another image go, and so do those with no image or GPU.
+
+    What a cluster found for one target stays, whatever it finds for another.
+    """
 
     def replaces(old: Run) -> bool:
         same_place = old.place[:3] == run.place[:3] if any_driver else old.place == run.place
         weaker = (old.status, run.status) == ("certified", "verified")
         return same_place and not weaker and run.status != "error"
 
-    whole = [it for it in earlier if it.config_digest and not it.error and (it.gpu or it.device == "cpu")]
-    return [it for it in whole if image in (None, it.config_digest) and not replaces(it)]
+    def stands(old: Run) -> bool:
+        if old.target not in (None, run.target):
+            return True
+        return bool(old.config_digest and not old.error and (old.gpu or old.device == "cpu") and not replaces(old))
+
+    return [it for it in earlier if image in (None, it.config_digest) and stands(it)]
 
 
 def joined(runs: Mapping[str, Run]) -> Run:

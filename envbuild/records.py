@@ -72,6 +72,11 @@ class StoredTarget(Record):
     driver: Dotted | None = None
     gpus: int | None = None
 
+    @property
+    def label(self) -> str:
+        """Two targets may differ in nothing but their count."""
+        return self.name + f", {self.gpus} GPUs" * ((self.gpus or 1) > 1)
+
     def is_covered_by(self, run: Run) -> bool:
         """The same model, as many GPUs, and no newer a driver branch: what passes on one passes on the next."""
         return (

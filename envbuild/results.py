@@ -12,6 +12,7 @@ from envbuild import __version__
 from envbuild.evidence import Run, Status, cell_status
 from envbuild.files import write_text
 from envbuild.records import FORMAT, Contents, Row, StoredTarget, read_rows
+from envbuild.shards import StoredShard
 from envbuild.solver.model import Cell, Reason
 
 
@@ -47,8 +48,9 @@ class Outcome:
         return Row.model_validate(self.json())
 
 
-def results_document(outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    return {"format": FORMAT, "envbuild": __version__, "cells": [outcome.json() for outcome in outcomes]}
+def results_document(outcomes: Sequence[Outcome], shard: StoredShard | None = None) -> dict[str, Any]:
+    part = {"shard": shard.model_dump(mode="json")} if shard else {}
+    return {"format": FORMAT, "envbuild": __version__, **part, "cells": [outcome.json() for outcome in outcomes]}
 
 
 def read_results(path: Path) -> Mapping[str, Row]:
@@ -57,5 +59,5 @@ def read_results(path: Path) -> Mapping[str, Row]:
     return {row.id: row for row in read_rows(path, hint)} if path.exists() else {}
 
 
-def write_results(path: Path, outcomes: Sequence[Outcome]) -> None:
-    write_text(path, json.dumps(results_document(outcomes), indent=1) + "\n")
+def write_results(path: Path, outcomes: Sequence[Outcome], shard: StoredShard | None) -> None:
+    write_text(path, json.dumps(results_document(outcomes, shard), indent=1) + "\n")

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from envbuild.config.project import Project, load_project
 from envbuild.errors import EnvbuildError, InputError, MachineError, did_you_mean, first_few
+from envbuild.files import fingerprint
 from envbuild.lock.file import Lock, LockedBase, read_lock, write_lock
 from envbuild.lock.state import staleness, with_rejections
 from envbuild.progress import Progress
 from envbuild.records import selects
+from envbuild.shards import Shard, StoredShard, split
 from envbuild.solver.matrix import solve_matrix
 from envbuild.solver.model import Cell, Reason
 from envbuild.solver.search import Solver
@@ -31,10 +33,12 @@ class Workspace:
         afresh: bool = False,
         seed: Lock | None = None,
         offline: bool = False,
+        shard: Shard | None = None,
     ) -> None:
         """`afresh` forgets what the lock chose for the selected cells. `seed` stands in for the lock on disk."""
         self.project = load_project(file, ignored) if isinstance(file, Path) else file
         self.only, self.offline, self._seeded = only, offline, seed is not None
+        self.shard = shard
         self.lock = seed or read_lock(self.project.lock_path)
         self.saved = self.lock
         self._solve()
@@ -46,6 +50,13 @@ class Workspace:
     def _solve(self) -> None:
         self._solved = solve_matrix(self.project.solver(), self.project.matrix, self.lock.choices)
         self.cells = with_rejections(self.lock, self._solved, self.project)
+        if self.shard:
+            self._of_shard = {cell.id for cell in self.parts(self.shard.total)[self.shard.number - 1]}
+
+    def parts(self, count: int, none_empty: bool = False) -> list[list[Cell]]:
+        """Cut before the resolver's rejections, which a machine with no lock doesn't know of."""
+        cells = list(filter(self._is_selected, self._solved))
+        return split(cells, min(count, sum(not cell.reasons for cell in cells)) if none_empty else count)
 
     def reread(self) -> None:
         """Take up what another run has written to the lock since."""
@@ -70,6 +81,11 @@ class Workspace:
 
     @property
     def selected(self) -> list[Cell]:
+        return [cell for cell in self.matched if cell.id in self._of_shard] if self.shard else self.matched
+
+    @property
+    def matched(self) -> list[Cell]:
+        """The cells of every shard. Each shard locks them all, so that each gets the same layers."""
         if not self.only:
             return self.cells
         if cells := [cell for cell in self.cells if self._is_selected(cell)]:
@@ -81,6 +97,21 @@ class Workspace:
     def allowed(self) -> list[Cell]:
         """The selected cells that nothing rejects."""
         return [cell for cell in self.selected if not cell.reasons]
+
+    def split_of(self, cells: Iterable[Cell]) -> str:
+        """Shards belong together if they agree on this."""
+        from envbuild.suite.plan import suite_version
+
+        matrix, names = self.project.path.read_bytes().hex(), sorted({cell.id for cell in cells})
+        return fingerprint(names, matrix, self.lock.model_dump(mode="json"), suite_version())[:16]
+
+    def stored_shard(self) -> StoredShard | None:
+        if not self.shard:
+            return None
+        cells = tuple(cell.id for cell in self.allowed)
+        return StoredShard(
+            index=self.shard.number, count=self.shard.total, split=self.split_of(self.matched), cells=cells
+        )
 
     @functools.cached_property
     def store(self) -> Store:
@@ -105,7 +136,7 @@ class Workspace:
         self, progress: Progress, frozen: bool = False, update: Collection[str] = (), save: bool = True
     ) -> bool:
         """Returns whether the file changed. Cells that the machine kept from being locked are left in `faults`."""
-        path, selected = self.project.lock_path, {cell.id for cell in self.selected}
+        path, selected = self.project.lock_path, {cell.id for cell in self.matched}
         causes = staleness(self.lock, self._solved, selected, self.project)
         if causes and (frozen or self.offline):
             listed = first_few(causes, 8)

@@ -8,11 +8,14 @@ import platform
 import signal
 import sys
 import tempfile
+from typing import Any, Iterator
 
 from smoke import cifar_files, driver, runner, worker
 from smoke.adapters import ADAPTERS, installed_frameworks
 from smoke.checks import CHECKS, default_checks
 from smoke.plan import BadPlan, Cifar10, Plan, read_plan
+
+MARK = "envbuild-report: "
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -50,18 +53,28 @@ def _plans(options: argparse.Namespace, scratch: str) -> list[Plan]:
     ]
 
 
-def _run(plan: Plan, scratch: str, prefix: str = "") -> bool:
+def _results(plan: Plan, scratch: str, prefix: str = "") -> Iterator[dict[str, Any]]:
     print(f"smoke: {plan.framework} on the {plan.device.upper()}", file=sys.stderr, flush=True)
-    statuses = []
     for result in runner.run(plan, scratch):
-        result["name"] = prefix + result["name"]
-        print(json.dumps({**result, "framework": plan.framework}), flush=True)
-        print("smoke: {status} {name}: {detail}".format(**result), file=sys.stderr, flush=True)
+        yield {**result, "name": prefix + result["name"], "framework": plan.framework}
+    if plan.partner:
+        yield from _results(plan.partner, scratch, f"{plan.partner.framework}/")
+
+
+def _run(plan: Plan, scratch: str) -> bool:
+    # One stream for both, so that a line of one can't land inside a line of the other.
+    mark, stream = (MARK, sys.stderr) if plan.marked else ("", sys.stdout)
+    lines, statuses = [], []
+    for result in _results(plan, scratch):
+        lines.append(f"{mark}{json.dumps(result)}\n")
         statuses.append(result["status"])
+        print(lines[-1], end="", file=stream, flush=True)
+        print("smoke: {status} {name}: {detail}".format(**result), file=sys.stderr, flush=True)
+    if plan.marked:  # once more, since a node serves only the end of a long log
+        print("".join(lines), end="", file=stream, flush=True)
     counts = [statuses.count(status) for status in ("pass", "fail", "skip")]
     print("smoke: {} passed, {} failed, {} skipped".format(*counts), file=sys.stderr)
-    partner_passed = not plan.partner or _run(plan.partner, scratch, f"{plan.partner.framework}/")
-    return partner_passed and "fail" not in statuses
+    return "fail" not in statuses
 
 
 def main(arguments: list[str]) -> int:

@@ -41,7 +41,9 @@ def gate(
     baseline: Annotated[
         list[str] | None, text("--baseline", "FILE|REPO", "Repeatable. Default: the last local results.")
     ] = None,
-    results: Annotated[list[Path] | None, text("--results", "FILE...", "Other hosts' runs of this gate.")] = None,
+    results: Annotated[
+        list[Path] | None, text("--results", "FILE...", "Other hosts' runs of this gate, or its shards.")
+    ] = None,
     target: Annotated[list[str] | None, text("--target", "NAME", "Judge only this [[target]]. Repeatable.")] = None,
     level: shared.LevelOption = LevelChoice.certified,
     key: Annotated[str | None, text("--key", "KEY", "Trust only certificates that this public key has signed.")] = None,
@@ -50,6 +52,11 @@ def gate(
     device: shared.DeviceOption = DeviceChoice.auto,
     gpus: shared.Gpus = None,
     rerun: shared.Rerun = False,
+    runner: shared.Runner = shared.RunnerChoice.docker,
+    stage: shared.Stage = None,
+    namespace: shared.Namespace = None,
+    in_flight: shared.InFlight = None,
+    shard: shared.ShardOption = None,
     json: shared.Json = False,
 ) -> None:
     """Try a new release across the matrix, against a baseline. Exits 1 on a regression or on missing evidence."""
@@ -63,22 +70,23 @@ def gate(
     from envbuild.gate.verdict import Rules, exit_code
     from envbuild.pipeline import Options
     from envbuild.release.repository import Repository
+    from envbuild.shards import read_shard
     from envbuild.workspace import Workspace
 
     project = None if file == shared.MATRIX and not file.exists() else load_project(file)
     named = _read_candidate(framework, cuda, cudnn, project.catalog.recipes if project else ())
     if sum(map(bool, (named, new, recheck))) != 1:
         raise InputError("name one thing to try", hint="--cuda, --cudnn or --framework; or --new; or --recheck REPO")
-    if recheck and (baseline or results or more or target):
+    if recheck and (baseline or results or more or target or stage or shard or runner != shared.RunnerChoice.docker):
         raise InputError("--recheck holds each image against its own certificate, on this host alone")
     project = project or (None if recheck else load_project(file))
     rules = Rules(level.value, project.gate if project else GateSettings(), datetime.date.today())
-    options, elsewhere = (
-        Options(device.value, gpus, rerun=rerun),
-        shared.read_results(results, more) if results or more else [],
-    )
-    state = (project.state if project else shared.RESULTS.parent) / "gate"
-    (state / "gate.json").unlink(missing_ok=True)  # a gate that breaks off must not leave an earlier green behind
+    options = shared.with_runner(Options(device.value, gpus, rerun=rerun, stage=stage), runner, namespace, in_flight)
+    files, part, stored = [*(results or ()), *(more or ())], shared.read_shard(shard), None
+    elsewhere = shared.read_results(files, None) if files else []
+    gathering = not part and any(map(read_shard, files))
+    path = (project.state if project else shared.RESULTS.parent) / "gate" / f"gate{part.suffix if part else ''}.json"
+    path.unlink(missing_ok=True)  # a gate that breaks off must not leave an earlier green behind
     with Progress() as progress:
         if recheck:
             repository = Repository(recheck, key)
@@ -89,23 +97,27 @@ def gate(
             assert project
             before = Baseline(baseline or (), project.state / "results.json", level.value, key)
             targets = _targets(project, target)
-            _need_device(options, level == LevelChoice.certified and not elsewhere)
+            options = replace(options, targets=tuple(map(str, targets)))
+            if not (gathering or options.on_cluster):
+                _need_device(options, level == LevelChoice.certified and not elsewhere)
             workspace = Workspace(_with_new_releases(project, progress) if new else project, only or ())
             if not workspace.allowed:
                 raise EnvbuildError("there is nothing to compare with", "every cell is rejected", "envbuild matrix")
             job = Gate(workspace, before, rules, options, progress, targets, elsewhere)
-            tried = job.run([named] if named else list(newer_releases(workspace.project.catalog, workspace.allowed)))
-            rows = list(job.rows.values())
-    code = exit_code([finding for it in tried for finding in it.findings], may_be_empty=new)
+            candidates = [named] if named else list(newer_releases(workspace.project.catalog, workspace.allowed))
+            tried = job.gather(candidates, files) if gathering else job.run(candidates, part)
+            rows, stored = list(job.rows.values()), job.stored_shard
+    code = exit_code([finding for it in tried for finding in it.findings], may_be_empty=new or bool(part))
     outcome = GateReport("red" if code else "green", level.value, summary(tried, code), tried)
     document = {**asdict(outcome), "cells": [row.model_dump(mode="json") for row in rows]}
-    write_text(state / "gate.json", jsonlib.dumps({"format": 1, **document}, indent=1) + "\n")
+    document |= {"shard": stored.model_dump(mode="json")} if stored else {}
+    write_text(path, jsonlib.dumps({"format": 1, **document}, indent=1) + "\n")
     if json:
         emit(document)
     else:
         _show(tried, rows, file)
         say(outcome.summary, f"{outcome.verdict}: ", "red" if code else "green")
-        print(f"Results: {state / 'gate.json'}")
+        print(f"Results: {path}")
     raise typer.Exit(code)
 
 

@@ -63,6 +63,8 @@ def _row_of(cell: Cell) -> tuple[str, ...]:
 
 
 def show_grid(outcomes: Sequence[Outcome], targets: Sequence[Target]) -> None:
+    if not outcomes:
+        return
     notes = _Notes(targets)
     shown = 4 if any(outcome.cell.axes for outcome in outcomes) else 3
     by_row: dict[tuple[str, ...], dict[str, Outcome]] = defaultdict(dict)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from envbuild.catalog import Catalog
 from envbuild.cli.check import stack_words
@@ -28,6 +28,9 @@ def show_machine(catalog: Catalog, target: Target, verdicts: Sequence[Verdict], 
     say(newest, "  newest CUDA: ")
     if limits.driver:
         say(f"branch {limits.driver}", "  last driver: ")
+    if target.gpu and (early := target.gpu.last_driver) and not target.driver:
+        then = limits_of(catalog, replace(target, driver=(early,))).cuda
+        say(f"this model is reported to stop at driver {early}, which runs CUDA {then} (unverified)", "      warning: ")
     print()
     for verdict in verdicts:
         cell = verdict.cell

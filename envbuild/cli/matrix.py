@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import enum
+import json as jsonlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,7 +12,7 @@ import typer
 from envbuild.cli import options as shared
 from envbuild.cli.options import DeviceChoice, LevelChoice, flag, text
 from envbuild.cli.output import emit, say
-from envbuild.errors import MACHINE, NEGATIVE, InputError
+from envbuild.errors import MACHINE, NEGATIVE, EnvbuildError, InputError
 
 if TYPE_CHECKING:
     from envbuild.pipeline import Options
@@ -20,8 +22,14 @@ _CONTRADICTIONS = {
     "--stage": ["--from"],
     "--from": ["--disk-budget", "--no-smoke", "--dry-run"],
     "--no-smoke": ["--publish", "--rerun", "--gpus"],
+    "--runner": ["--dry-run"],
     "--first": ["--no-smoke", "--dry-run", "--disk-budget"],
 }
+
+
+class Format(str, enum.Enum):
+    grid = "grid"
+    github = "github"
 
 
 def matrix(
@@ -34,7 +42,7 @@ def matrix(
     locked: shared.Locked = False,
     rerun: shared.Rerun = False,
     results: Annotated[Path | None, text("--results", "FILE", "Default: .envbuild/results.json.")] = None,
-    stage: Annotated[str | None, text("--stage", "REPO", "Also push the images here, for other hosts to test.")] = None,
+    stage: shared.Stage = None,
     source: Annotated[str | None, text("--from", "REPO", "Test the images that were staged here; build none.")] = None,
     publish: Annotated[str | None, text("--publish", "REPO", "Publish each image here as soon as it passes.")] = None,
     level: shared.LevelOption = LevelChoice.certified,
@@ -46,6 +54,14 @@ def matrix(
     ] = None,
     offline: Annotated[bool, flag("--offline", "Use only the lock and the cache.")] = False,
     dry_run: Annotated[bool, flag("--dry-run", "Say what would be downloaded, built and run.")] = False,
+    runner: shared.Runner = shared.RunnerChoice.docker,
+    namespace: shared.Namespace = None,
+    in_flight: shared.InFlight = None,
+    shard: shared.ShardOption = None,
+    format: Annotated[Format, typer.Option(help="github prints a job matrix of shards.")] = Format.grid,
+    shards: Annotated[
+        int | None, typer.Option(min=1, max=256, metavar="N", help="Jobs for --format github. Default: one a cell.")
+    ] = None,
     ignore_rule: shared.Ignore = None,
     json: shared.Json = False,
 ) -> None:
@@ -68,13 +84,25 @@ def matrix(
         "--disk-budget": disk_budget,
         "--dry-run": dry_run,
         "--first": first,
+        "--runner": runner != shared.RunnerChoice.docker,
+        "--namespace": namespace,
+        "--in-flight": in_flight,
     }
     _check_flags([name for name, value in given.items() if value], build or bool(source))
-    workspace = Workspace(file, only or (), ignore_rule or (), offline=offline)
+    if shards and format != Format.github:
+        raise InputError("--shards has no effect without --format github", hint="--shard I/N takes one part")
+    if format == Format.github and (build or source or shard or json):
+        raise InputError("--format github only lists the jobs", hint="each of them runs `matrix --build --shard I/N`")
+    if first and shard:
+        raise InputError("--first and --shard contradict each other")
+    workspace = Workspace(file, only or (), ignore_rule or (), offline=offline, shard=shared.read_shard(shard))
     if not (build or source):
         if locked:
             workspace.update_lock(Progress(), frozen=True)
-        _show_plan(workspace, json)
+        if format == Format.github:
+            _show_jobs(workspace, shards)
+        else:
+            _show_plan(workspace, json)
         return
     from envbuild.config.values import parse_size
     from envbuild.pipeline import Options
@@ -98,6 +126,7 @@ def matrix(
         budget,
         first=first,
     )
+    options = shared.with_runner(options, runner, namespace, in_flight)
     raise typer.Exit((_forecast if dry_run else _build)(workspace, options, json))
 
 
@@ -126,14 +155,14 @@ def _build(workspace: Workspace, options: Options, json: bool) -> int:
     if json:
         published = {"published": list(map(entry_json, summary.published))} if options.publish else {}
         first = {"first": summary.first and summary.first.id} if options.first else {}
-        emit({**results_document(summary.outcomes), **published, **first})
+        emit({**results_document(summary.outcomes, workspace.stored_shard()), **published, **first})
     else:
         show_summary(workspace, options, summary)
     statuses = [*(it.status for it in summary.outcomes), *(it.status for it in summary.attempts)]
     refused = any(entry.refusal for entry in summary.published)
     if summary.first:
         return NEGATIVE if refused else 0
-    return exit_code(statuses) or (NEGATIVE if refused or not workspace.allowed else 0)
+    return exit_code(statuses) or (NEGATIVE if refused or _is_empty(workspace) else 0)
 
 
 def _forecast(workspace: Workspace, options: Options, json: bool) -> int:
@@ -148,7 +177,26 @@ def _forecast(workspace: Workspace, options: Options, json: bool) -> int:
         emit({**results_document(outcomes), "dry_run": plan})
     else:
         show_forecast(plan)
-    return MACHINE if plan["obstacle"] else 0 if workspace.allowed else NEGATIVE
+    return MACHINE if plan["obstacle"] else NEGATIVE if _is_empty(workspace) else 0
+
+
+def _is_empty(workspace: Workspace) -> bool:
+    """A shard with nothing to build is no fault, if another has something."""
+    return all(cell.reasons for cell in workspace.matched)
+
+
+def _show_jobs(workspace: Workspace, count: int | None) -> None:
+    from envbuild.shards import MOST, Shard
+
+    if _is_empty(workspace):
+        raise EnvbuildError("there is nothing to build", "every cell is rejected", "`envbuild matrix` says why")
+    parts, allowed = workspace.parts(count or MOST, none_empty=True), {cell.id for cell in workspace.allowed}
+    jobs = []
+    for number, part in enumerate(parts, 1):
+        names = [cell.id for cell in part if cell.id in allowed]
+        title = "".join(names[:1]) + f" and {len(names) - 1} more" * (len(names) > 1)
+        jobs.append({"shard": str(Shard(number, len(parts))), "index": number, "name": title, "cells": names})
+    print(jsonlib.dumps({"include": jobs}))
 
 
 def _show_plan(workspace: Workspace, json: bool) -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import enum
+import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
@@ -13,7 +15,9 @@ from envbuild.errors import InputError
 
 if TYPE_CHECKING:
     from envbuild.net.registry import Reference
+    from envbuild.pipeline import Options
     from envbuild.records import Row
+    from envbuild.shards import Shard
 
 T = TypeVar("T")
 MATRIX = Path("matrix.toml")
@@ -29,6 +33,11 @@ class DeviceChoice(str, enum.Enum):
 class LevelChoice(str, enum.Enum):
     certified = "certified"
     verified = "verified"
+
+
+class RunnerChoice(str, enum.Enum):
+    docker = "docker"
+    kubernetes = "kubernetes"
 
 
 def text(name: str, metavar: str, help: str) -> typer.models.OptionInfo:
@@ -64,6 +73,39 @@ Repo = Annotated[str, typer.Argument(metavar="REPO", help="Such as registry.exam
 Ref = Annotated[str, typer.Argument(metavar="REF", help="REPO:TAG or REPO@DIGEST.")]
 Results = Annotated[list[Path] | None, text("--results", "FILE...", "Results files, which add up.")]
 MoreResults = Annotated[list[Path] | None, typer.Argument(metavar="[FILE]...", help="More results files.")]
+Partial = Annotated[bool, flag("--partial", "Go on although a shard is missing.")]
+ShardOption = Annotated[str | None, text("--shard", "I/N", "Take only part I of N, counting from 1.")]
+Runner = Annotated[RunnerChoice, typer.Option(help="Where the suite runs. kubernetes needs a staging repository.")]
+Stage = Annotated[str | None, text("--stage", "REPO", "Also push the images here, for other hosts to test.")]
+Namespace = Annotated[
+    str | None, text("--namespace", "NAME", "For Kubernetes. Default: the matrix's, or the context's.")
+]
+InFlight = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="The most Kubernetes Jobs at once. Default: 10.")
+]
+
+
+def read_shard(typed: str | None) -> Shard | None:
+    from envbuild.shards import parse_shard
+
+    reader = Reader()
+    shard = reader.read("shard", typed, parse_shard)
+    reader.finish()
+    return shard
+
+
+def with_runner(options: Options, runner: RunnerChoice, namespace: str | None, in_flight: int | None) -> Options:
+    if runner == RunnerChoice.docker:
+        if namespace or in_flight:
+            raise InputError(f"--{'namespace' if namespace else 'in-flight'} has no effect without --runner kubernetes")
+        return options
+    if not (options.stage or options.source):
+        raise InputError("Kubernetes pulls its images from a registry", hint="name a repository with --stage REPO")
+    if options.gpus or not options.smoke:
+        raise InputError(f"--runner kubernetes and --{'gpus' if options.gpus else 'no-smoke'} contradict each other")
+    if namespace and not re.fullmatch("[a-z0-9-]{1,63}", namespace):
+        raise InputError(f"--namespace: {namespace!r} is not a name that Kubernetes allows")
+    return replace(options, on_cluster=True, namespace=namespace, in_flight=in_flight)
 
 
 def results_files(named: list[Path] | None, more: list[Path] | None) -> list[Path]:

@@ -10,7 +10,7 @@ import typer
 from envbuild.cli import options as shared
 from envbuild.cli.options import LevelChoice, text
 from envbuild.cli.output import emit, plural, say
-from envbuild.errors import NEGATIVE, EnvbuildError, InputError
+from envbuild.errors import NEGATIVE, EnvbuildError, InputError, first_few
 
 if TYPE_CHECKING:
     from envbuild.release.publish import Entry
@@ -23,6 +23,7 @@ def publish(
     only: shared.Only = None,
     level: shared.LevelOption = LevelChoice.certified,
     key: shared.SigningKey = None,
+    partial: shared.Partial = False,
     json: shared.Json = False,
 ) -> None:
     """Push the very images that passed, each with a certificate and an SBOM, and move their tags."""
@@ -32,8 +33,11 @@ def publish(
     from envbuild.release.cosign import Cosign
     from envbuild.release.publish import Publisher
     from envbuild.release.repository import Repository
+    from envbuild.shards import gaps_in
 
     target, rows = Repository(repository), [row for row in shared.read_results(results, more) if row.runs]
+    if not partial and (gaps := gaps_in(shared.results_files(results, more))):
+        raise EnvbuildError("these results are not whole", first_few(gaps, 8), "add the rest, or pass --partial")
     rows = [row for row in rows if selects(only or (), row.id, row.framework)]
     gates = filter(None, map(read_gate, shared.results_files(results, more)))
     findings = [finding for gate in gates for tried in gate.candidates for finding in tried.findings]

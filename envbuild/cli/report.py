@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +12,7 @@ import typer
 from envbuild.cli import options as shared
 from envbuild.cli.options import text
 from envbuild.cli.output import emit
-from envbuild.errors import InputError
+from envbuild.errors import NEGATIVE, InputError, printable
 
 
 class ReportFormat(str, enum.Enum):
@@ -32,9 +33,10 @@ def report(
         typer.Option("--output", "-o", metavar="FILE", help="Default: .envbuild/report.html; the others go to stdout."),
     ] = None,
     repository: Annotated[str | None, text("--repository", "REPO", "Show pull commands for this repository.")] = None,
+    partial: shared.Partial = False,
     json: shared.Json = False,
 ) -> None:
-    """Write one report from any number of results files. --json prints them merged."""
+    """Write one report from any number of results files. --json prints them merged. Exits 1 if a shard is missing."""
     from envbuild.files import write_text
     from envbuild.gate.document import read_gate
     from envbuild.net.registry import Reference
@@ -42,25 +44,28 @@ def report(
     from envbuild.report.junit import junit
     from envbuild.report.markdown import markdown
     from envbuild.report.page import page
+    from envbuild.shards import gaps_in
 
     rows = merge(shared.read_results(results, more))
     paths = shared.results_files(results, more)
     gates = list(filter(None, map(read_gate, paths)))
     if output and output.resolve() in {path.resolve() for path in paths}:
         raise InputError(f"{output} holds results, which the report would replace")
+    gaps = [] if partial else gaps_in(paths)
     if json:
-        emit({"cells": [row.model_dump(mode="json") for row in rows]})
-        if not output:
-            return
-    format = format or _BY_SUFFIX.get(output.suffix if output else "", ReportFormat.html)
-    if format == ReportFormat.html:
-        content = page(rows, gates, repository and Reference.parse(repository).name)
-        output = output or shared.RESULTS.with_name("report.html")
-    else:
-        content = (markdown if format == ReportFormat.markdown else junit)(rows, gates)
-    if output is None or str(output) == "-":
-        print(content, end="")
-        return
-    write_text(output, content.encode(errors="replace").decode())
-    if not json:
-        print(f"Wrote {output}")
+        emit({"cells": [row.model_dump(mode="json") for row in rows], **({"gaps": gaps} if gaps else {})})
+    if output or not json:
+        format = format or _BY_SUFFIX.get(output.suffix if output else "", ReportFormat.html)
+        if format == ReportFormat.html:
+            content = page(rows, gates, repository and Reference.parse(repository).name, gaps)
+            output = output or shared.RESULTS.with_name("report.html")
+        else:
+            content = (markdown if format == ReportFormat.markdown else junit)(rows, gates, gaps)
+        if output is None or str(output) == "-":
+            print(content, end="")
+        else:
+            write_text(output, content.encode(errors="replace").decode())
+            print(f"Wrote {output}\n" * (not json), end="")
+    if gaps:
+        print(printable(f"These results are not whole: {'; '.join(gaps)}."), file=sys.stderr)
+        raise typer.Exit(NEGATIVE)

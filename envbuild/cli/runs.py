@@ -19,6 +19,7 @@ def show_trouble(name: str, run: Run) -> None:
     if failures:
         say(name + (f" ({where(run)})" if run.config_digest else ""), "FAIL ", "red")
     else:
+        name += f" for {run.target}" * bool(run.target)
         say(f"{name} (says nothing about the cell; tried again next time)", "ERROR ", "yellow")
         say(run.error or "", "  ")
     for check in failures[:MOST_FAILURES]:

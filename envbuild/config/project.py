@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from envbuild.catalog import Catalog
 from envbuild.catalog.gpus import Gpu, find_gpu
+from envbuild.cluster.settings import ClusterSettings
 from envbuild.config import schema
 from envbuild.config.read import read_toml, validated
 from envbuild.config.recipe import load_recipe
@@ -44,6 +45,7 @@ class Project:
     gpus: Sequence[Gpu]
     suite: SuiteSettings
     gate: GateSettings
+    cluster: ClusterSettings
     scratch: str = ""  # names a trial that keeps a lock and results of its own
 
     @property
@@ -97,7 +99,16 @@ def load_project(path: Path, ignored: Collection[str] = ()) -> Project:
     catalog = Catalog([_fact(table, path, known) for table in file.fact], recipes=known.recipes)
     waivers = [Waiver(when(it), frozenset(it.checks), it.reason, it.until) for it in file.gate.waive]
     gate = GateSettings(file.gate.slowdown, tuple(waivers))
-    return Project(path, catalog, matrix, context, known.gpus, _suite(file.smoke, path, known), gate)
+    return Project(
+        path,
+        catalog,
+        matrix,
+        context,
+        known.gpus,
+        _suite(file.smoke, path, known),
+        gate,
+        _cluster(file.kubernetes, path),
+    )
 
 
 class _Definitions(Table):
@@ -145,7 +156,13 @@ def _axes(table: schema.AxesTable, known: Vocabulary) -> Axes:
 def _target(table: schema.TargetTable, gpus: Sequence[Gpu]) -> Target:
     gpu = find_gpu(table.gpu, gpus) if table.gpu else None
     driver = parse_version("driver", table.driver) if table.driver else None
-    return Target(gpu, driver, table.gpus, table.forward_compatibility, table.name)
+    return Target(gpu, driver, table.gpus, table.forward_compatibility, table.name, tuple(table.node_selector.items()))
+
+
+def _cluster(table: schema.KubernetesTable, path: Path) -> ClusterSettings:
+    given = table.model_dump(exclude_none=True)
+    lists = {key: tuple(given[key]) for key in ("tolerations", "pull_secrets")}
+    return ClusterSettings(**{**given, **lists, "patch": path.parent / table.patch if table.patch else None})
 
 
 def _fact(table: schema.FactTable, path: Path, known: Vocabulary) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from packaging.specifiers import SpecifierSet
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from envbuild.catalog.recipe import axis_word
+from envbuild.cluster.settings import ClusterSettings
 from envbuild.config import values
 from envbuild.config.tables import (
     AxisTable,
@@ -31,6 +32,7 @@ Frameworks: Any = one_or_more(values.FRAMEWORKS, 1)
 Cudas, Cudnns, Pythons = (one_or_more(version(axis), 1) for axis in ("cuda", "cudnn", "python"))
 Cuda, Cudnn, Driver = map(version, ("cuda", "cudnn", "driver"))
 Cubins = one_or_more(values.CUBIN, 1)
+ObjectNames = one_or_more(values.OBJECT_NAME)
 Specifier = checked(SpecifierSet, numbers=False)
 
 
@@ -73,6 +75,8 @@ class TargetTable(Table):
     """The machine has NVIDIA's cuda-compat package, so an older driver may do."""
     name: values.LINE = ""
     """What to call it in reports."""
+    node_selector: dict[str, values.LINE] = {}
+    """On Kubernetes, the labels of its nodes, in place of NVIDIA's."""
 
     @model_validator(mode="after")
     def _names_a_machine(self) -> TargetTable:
@@ -143,6 +147,31 @@ class GateTable(Table):
     """Known failures that don't close the gate."""
 
 
+class TolerationTable(Table):
+    key: values.LINE | None = None
+    operator: Literal["Equal", "Exists"] | None = None
+    value: values.LINE | None = None
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
+
+
+class KubernetesTable(Table):
+    context: values.LINE | None = None
+    """Of your kubeconfig. Default: its current one."""
+    namespace: values.OBJECT_NAME | None = None
+    """Default: the context's."""
+    tolerations: Tables[TolerationTable] = []
+    runtime_class: values.OBJECT_NAME | None = None
+    pull_secrets: ObjectNames = []
+    patch: values.LINE | None = None
+    """A YAML file that is merged into the pod template."""
+    in_flight: int = Field(default=ClusterSettings.in_flight, ge=1)
+    """The most Jobs at once."""
+    schedule_timeout: int = Field(default=ClusterSettings.schedule_timeout, ge=1, le=10**7)
+    """Seconds that a Job may be stuck, as when no node matches."""
+    queue_timeout: int = Field(default=ClusterSettings.queue_timeout, ge=1, le=10**7)
+    """Seconds that it may wait for a busy GPU, a queue or its image."""
+
+
 class MatrixFile(Table):
     format: Literal[1] = 1
     recipes: Lines = []
@@ -166,6 +195,7 @@ class MatrixFile(Table):
     """Corrections to the catalog."""
     smoke: SmokeTable = SmokeTable()
     gate: GateTable = GateTable()
+    kubernetes: KubernetesTable = KubernetesTable()
 
 
 def json_schema() -> dict[str, Any]:

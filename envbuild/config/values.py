@@ -167,6 +167,7 @@ NAME = checked(_matching(r"[a-z0-9][a-z0-9._-]{0,63}", "a name of lower-case let
 VARIABLE = checked(_matching(r"[A-Za-z_][A-Za-z0-9_]*", "an environment variable's name"), False)
 CAPABILITY = checked(_matching(r"[0-9]{1,2}\.[0-9]", 'a compute capability such as "8.6"'))
 CUBIN = checked(_matching(r"[0-9]{1,2}\.[0-9][af]?", 'a compute capability such as "8.6" or "9.0a"'))
+OBJECT_NAME = checked(_matching(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "a name that Kubernetes allows"), False)
 SIZE = checked(parse_size)
 LINE = Annotated[str, BeforeValidator(_text), AfterValidator(_one_line)]
 GPU = _known(lambda text, known: find_gpu(text, known.gpus))

@@ -9,6 +9,7 @@ from envbuild.errors import InputError
 from envbuild.records import Level, Row, extras_of, merge, read_rows
 from envbuild.release.repository import Repository
 from envbuild.release.tags import Listed
+from envbuild.shards import gaps_in
 from envbuild.solver.model import Cell
 
 
@@ -20,7 +21,7 @@ class Baseline:
         if key and not self.repositories:
             raise InputError("--key is for a --baseline that is a repository")
         self.rows = merge(row for path in files or [usual] * (not names and usual.exists()) for row in read_rows(path))
-        self.level = level
+        self.level, self.gaps = level, gaps_in(files)
 
     def find(self, origin: Cell, candidate_id: str, axes: Sequence[str]) -> Row | None:
         """The matrix's own cell if it has evidence, else the newest that agrees with it on the unchanged axes."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from envbuild.gate.baseline import Baseline
 from envbuild.gate.candidates import Candidate, adoption, single
@@ -11,8 +12,9 @@ from envbuild.gate.document import Tried
 from envbuild.gate.verdict import Finding, Rules, exit_code
 from envbuild.pipeline import Options, build_matrix
 from envbuild.progress import Progress
-from envbuild.records import Row, StoredTarget, merge
+from envbuild.records import Row, StoredTarget, merge, read_rows
 from envbuild.results import Outcome
+from envbuild.shards import Shard, StoredShard, gaps_in, read_shard, split
 from envbuild.solver.model import Cell, Target
 from envbuild.workspace import Workspace
 
@@ -35,15 +37,39 @@ class Gate:
     targets: Sequence[Target]  # those to be judged
     elsewhere: Sequence[Row] = ()  # what other hosts found for the candidates' cells
     rows: dict[str, Row] = field(default_factory=dict)
+    stored_shard: StoredShard | None = None
 
-    def run(self, candidates: Sequence[Candidate]) -> list[Tried]:
+    def run(self, candidates: Sequence[Candidate], shard: Shard | None = None) -> list[Tried]:
         pairs = [pair for candidate in candidates for pair in self._pairs(candidate)]
+        if shard:
+            cells = {pair.cell.id: pair.cell for pair in pairs}.values()
+            own = sorted(cell.id for cell in split(list(cells), shard.total)[shard.number - 1])
+            whole, pairs = self.workspace.split_of(cells), [pair for pair in pairs if pair.cell.id in own]
+            self.stored_shard = StoredShard(index=shard.number, count=shard.total, split=whole, cells=tuple(own))
         self._test(pairs, self.options)
         doubtful = [pair for pair in pairs if any(finding.measured for finding in self._findings(pair))]
         if doubtful:
             self.progress.say("Running again, to confirm a fall in accuracy or speed.")
             self._test(pairs, replace(self.options, rerun=True), {pair.cell.id for pair in doubtful})
-        return [self._conclude(it, [pair for pair in pairs if pair.candidate is it]) for it in candidates]
+        return self._concluded(candidates, pairs, [])
+
+    def gather(self, candidates: Sequence[Candidate], paths: Sequence[Path]) -> list[Tried]:
+        """Judge what the shards of this very gate found, and build nothing."""
+        pairs = [pair for candidate in candidates for pair in self._pairs(candidate)]
+        whole = self.workspace.split_of(pair.cell for pair in pairs)
+        own = [path for path in paths if (shard := read_shard(path)) and shard.split == whole]
+        others = [f"{path} is not a shard of this gate, matrix and lock" for path in paths if path not in own]
+        found = {row.id: row for row in merge(row for path in own for row in read_rows(path))}
+        self.rows = {pair.cell.id: found.get(pair.cell.id) or Outcome(pair.cell).row for pair in pairs}
+        return self._concluded(candidates, pairs, [*gaps_in(own), *others])
+
+    def _concluded(self, candidates: Sequence[Candidate], pairs: Sequence[_Pair], gaps: Sequence[str]) -> list[Tried]:
+        tried = [self._conclude(it, [pair for pair in pairs if pair.candidate is it]) for it in candidates]
+        lacks = [("the candidates", gap) for gap in gaps] + [("the baseline", gap) for gap in self.baseline.gaps]
+        if lacks or self.stored_shard:  # a part can't speak for adopting the whole
+            tried = [replace(it, change=None) for it in tried]
+        findings = [Finding(what, None, None, "no-evidence", gap) for what, gap in lacks]
+        return [*tried, Tried("shards", findings)] if findings else tried
 
     def _pairs(self, candidate: Candidate) -> list[_Pair]:
         project, pairs = self.workspace.project, []
@@ -66,6 +92,8 @@ class Gate:
             project = self.workspace.project
             includes = (*project.matrix.includes, *(single(pair.cell.request) for pair in pairs))
             project = replace(project, matrix=replace(project.matrix, includes=includes), scratch="gate")
+            if self.stored_shard:
+                project = replace(project, scratch=f"gate/{self.stored_shard.index}-of-{self.stored_shard.count}")
             summary = build_matrix(Workspace(project, sorted(names), seed=self.workspace.lock), options, self.progress)
             outcomes += summary.outcomes
         for outcome in outcomes:

@@ -75,7 +75,7 @@ class Rules:
         if failures := [check for run in _runs_for(row, target) for check in run.failures]:
             passed_before = not failed_before and any(reaches(run.status, "verified") for run in before)
             return "regression" if passed_before else "failed", f"{failures[0].name}: {failures[0].detail}"
-        if error := next((run.error for run in row.runs if run.error), None):
+        if error := next((run.error for run in _runs_for(row, target) if run.error), None):
             return "error", error
         where = f" on {target.name}" if target and self.level == "certified" else ""
         if not (runs := row.passes(self.level, target)):
@@ -137,10 +137,11 @@ def _excused(row: Row, names: Collection[str]) -> Row:
 
 def _runs_for(row: Row, target: StoredTarget | None) -> list[Run]:
     """All but those that ran on another target's kind of GPU."""
+    runs = [run for run in row.runs if target is None or run.gpu or run.target in (None, target.label)]
     if target is None or target.capability is None:
-        return list(row.runs)
+        return runs
     elsewhere = {it.capability for it in row.targets if it.served} - {target.capability, None}
-    return [run for run in row.runs if run.capability not in elsewhere]
+    return [run for run in runs if run.capability not in elsewhere]
 
 
 def _training(run: Run) -> dict[str, Any]:

@@ -2,39 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from envbuild.device import ROUTES, Device, choose_device, gpus_for_building
-from envbuild.engine import Engine
+from envbuild.device import Device
 from envbuild.errors import MachineError
 from envbuild.evidence import Run
-from envbuild.images.builder import Builder
 from envbuild.images.disk import check_disk
-from envbuild.leftovers import find_leftovers
-from envbuild.net.fetch import Fetcher
-from envbuild.net.uv import Uv
-from envbuild.pipeline.job import Job
-from envbuild.pipeline.lanes import share_one_heap
-from envbuild.pipeline.ledger import Ledger
 from envbuild.pipeline.options import Options
-from envbuild.pipeline.steps import Steps
+from envbuild.pipeline.setup import Setup, set_up
 from envbuild.pipeline.survey import Survey
 from envbuild.progress import Progress
-from envbuild.release.cosign import Cosign
-from envbuild.release.publish import Entry, Publisher
-from envbuild.release.repository import Repository
-from envbuild.release.staging import Staging
-from envbuild.release.upload import Uploader
-from envbuild.results import Outcome, read_results
+from envbuild.records import extras_order, order_of, reaches
+from envbuild.release.publish import Entry
+from envbuild.results import Outcome
 from envbuild.solver.model import Cell
-from envbuild.suite.cifar import Dataset, find_dataset
-from envbuild.suite.plan import subject_of, user_files
-from envbuild.turns import alone
+from envbuild.suite.cifar import Dataset
 from envbuild.workspace import Workspace
 
 __all__ = ["Options", "Summary", "build_matrix", "forecast"]
@@ -43,7 +28,7 @@ __all__ = ["Options", "Summary", "build_matrix", "forecast"]
 @dataclass(frozen=True)
 class Summary:
     outcomes: Sequence[Outcome]  # of the selected cells
-    attempts: Sequence[Run]  # what this invocation found or reused for each allowed one
+    attempts: Sequence[Run]  # what this invocation found or reused for the allowed ones
     device: Device
     dataset: Dataset | None
     results: Path
@@ -54,28 +39,59 @@ class Summary:
 
 
 def build_matrix(workspace: Workspace, options: Options, progress: Progress) -> Summary:
-    with _set_up(workspace, options, progress, dry=False) as (steps, fetcher):
-        ledger = steps.ledger
-        job = Job(steps, fetcher, (ledger.path.parent if options.results else workspace.project.state) / "logs")
-        first = job.find_first(workspace.allowed) if options.first else None
-        if not options.first:
-            job.run(workspace.allowed)
+    with set_up(workspace, options, progress, dry=False) as setup:
+        ledger, job, fleet = setup.ledger, setup.job, setup.fleet
+
+        def work(cells: Sequence[Cell]) -> dict[str, list[Run]]:
+            if job:
+                job.run(cells)
+            runs = {name: [run] for name, run in job.runs.items()} if job else {}
+            if fleet:  # the job has then only built and staged, so a run of its own is a fault
+                fleet.run([cell for cell in cells if cell.id not in runs])
+            return {**runs, **(fleet.runs if fleet else {})}
+
+        first, runs = _first(workspace.allowed, work, setup) if options.first else (None, work(workspace.allowed))
         ledger.write()
         outcomes = [ledger.outcomes[cell.id] for cell in workspace.selected]
-        attempts = [job.runs[cell.id] for cell in workspace.allowed if cell.id in job.runs]
-        rows = [it.row for it in outcomes if it.runs and not (it.cell.id in job.runs and job.runs[it.cell.id].error)]
-        rows = [row for row in rows if not options.first or (first and row.id == first.id)]
-        published = steps.publisher.publish(rows, {}) if steps.publisher else []
-        dataset = steps.dataset if workspace.allowed and options.smoke else None
+        whole = [it for it in outcomes if it.runs and not any(run.error for run in runs.get(it.cell.id, ()))]
+        rows = [it.row for it in whole if not options.first or (first and it.cell.id == first.id)]
         return Summary(
-            outcomes, attempts, steps.device, dataset, ledger.path, job.reused, job.dropped, published, first
+            outcomes,
+            [run for cell in workspace.allowed for run in runs.get(cell.id, ())],
+            job.steps.device if job and not fleet else setup.device,
+            setup.dataset if workspace.allowed and options.smoke else None,
+            ledger.path,
+            sum(it.reused for it in (job, fleet) if it),
+            job.dropped if job else set(ledger.outcomes),
+            setup.publisher.publish(rows, {}) if setup.publisher else [],
+            first,
         )
+
+
+def _first(
+    cells: Sequence[Cell], work: Callable[[Sequence[Cell]], Mapping[str, list[Run]]], setup: Setup
+) -> tuple[Cell | None, Mapping[str, list[Run]]]:
+    """Frameworks in the matrix's order, and of each the newest cells first."""
+    names, runs = list(dict.fromkeys(cell.framework for cell in cells)), dict[str, list[Run]]()
+
+    def newness(cell: Cell) -> tuple[object, ...]:
+        order = order_of(cell.version, cell.cuda, cell.cudnn, cell.python)
+        return -names.index(cell.framework), order, extras_order(cell.id)
+
+    for cell in sorted(cells, key=newness, reverse=True):
+        runs.update(work([cell]))
+        statuses = [setup.ledger.outcomes[cell.id].status, *(run.status for run in runs[cell.id])]
+        if all(reaches(status, "verified") for status in statuses):
+            return cell, runs
+    return None, runs
 
 
 def forecast(workspace: Workspace, options: Options, progress: Progress) -> tuple[list[Outcome], dict[str, Any]]:
     """What `build_matrix` would do. It downloads no package, and writes neither the lock nor the results."""
-    with _set_up(workspace, options, progress, dry=True) as (steps, _):
+    with set_up(workspace, options, progress, dry=True) as setup:
         workspace.require_locked()
+        assert setup.job
+        steps = setup.job.steps
         survey, obstacle = Survey(steps, workspace.allowed), None
         try:
             survey.check_means()
@@ -83,48 +99,5 @@ def forecast(workspace: Workspace, options: Options, progress: Progress) -> tupl
                 check_disk(survey.needs, steps.engine.data_folder)
         except MachineError as error:
             obstacle = f"{error} (try: {error.hint})"
-        outcomes = [steps.ledger.outcomes[cell.id] for cell in workspace.selected]
+        outcomes = [setup.ledger.outcomes[cell.id] for cell in workspace.selected]
         return outcomes, {**survey.json(), "obstacle": obstacle}
-
-
-@contextlib.contextmanager
-def _set_up(workspace: Workspace, options: Options, progress: Progress, dry: bool) -> Iterator[tuple[Steps, Fetcher]]:
-    """Bad input, and a registry that is down or wants a login, are told before any work."""
-    share_one_heap()
-    settings, store = workspace.project.suite, workspace.store
-    for cell in workspace.allowed:
-        user_files(subject_of(cell, settings), settings)
-    path = options.results or workspace.project.state / "results.json"
-    read_results(path)
-    names = options.stage or options.source, options.publish
-    staged, published = (Repository(name, http=store.http) if name else None for name in names)
-    cosign = Cosign(options.key) if options.key else None
-    if cosign:
-        cosign.check_private_key()
-    engine = Engine()
-    if not dry:
-        find_leftovers(engine).remove(engine)
-    device = (
-        choose_device(engine, options.device, options.gpus) if options.smoke else Device(why="--no-smoke was given")
-    )
-    for repository in filter(None, (staged, published)):
-        repository.registry.manifest("latest")
-    if device.route:
-        progress.say(f"Using the GPU, through {ROUTES[device.route]}.")
-    elif options.smoke:
-        progress.say(f"Cells can only be verified, not certified: {device.why}.")
-    dataset = Dataset()
-    if workspace.allowed and options.smoke:
-        dataset = find_dataset(store, progress, settings.cifar10_images, device.kind == "gpu", download=not dry)
-    with contextlib.ExitStack() as stack:
-        if not dry and stack.enter_context(alone(path.with_name(f".{path.name}.lock"), progress, f"writing {path}")):
-            workspace.reread()
-        workspace.update_lock(progress, options.locked, save=not dry)
-        fetcher = Fetcher(store, Uv(store.http, workspace.project.folder), progress)
-        stack.callback(fetcher.close)
-        gpus = functools.cache(functools.partial(gpus_for_building, engine, options.device, options.gpus))
-        builder = Builder(engine, workspace.lock, fetcher, gpus, progress, options.repository, workspace.offline)
-        staging = Staging(engine, Uploader(staged.registry, store, progress)) if staged else None
-        publisher = Publisher(published, options.level, cosign, progress, store) if published else None
-        ledger = Ledger(workspace, path, options.rerun)
-        yield Steps(options, builder, ledger, device, dataset, staging, publisher, progress), fetcher

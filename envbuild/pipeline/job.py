@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from envbuild import running
@@ -19,9 +19,9 @@ from envbuild.lock.file import python_of
 from envbuild.net.fetch import Fetcher
 from envbuild.pipeline.budget import Budget
 from envbuild.pipeline.lanes import Lanes
+from envbuild.pipeline.ledger import log_name
 from envbuild.pipeline.steps import Attempt, Steps
 from envbuild.pipeline.survey import Survey
-from envbuild.records import extras_order, order_of, reaches
 from envbuild.solver.model import Cell, glibc_of
 from envbuild.turns import alone
 
@@ -44,33 +44,11 @@ class Job:
         self.dropped: set[str] = set()
 
     def run(self, cells: Sequence[Cell]) -> None:
-        with self._working():
-            self._run(cells)
-
-    def find_first(self, cells: Sequence[Cell]) -> Cell | None:
-        """Frameworks in the matrix's order, and of each the newest cells first."""
-        names = list(dict.fromkeys(cell.framework for cell in cells))
-
-        def newness(cell: Cell) -> tuple[object, ...]:
-            order = order_of(cell.version, cell.cuda, cell.cudnn, cell.python)
-            return -names.index(cell.framework), order, extras_order(cell.id)
-
-        with self._working():
-            for cell in sorted(cells, key=newness, reverse=True):
-                self._run([cell])
-                if all(reaches(it.status, "verified") for it in (self.runs[cell.id], self.ledger.outcomes[cell.id])):
-                    return cell
-        return None
-
-    @contextlib.contextmanager
-    def _working(self) -> Iterator[None]:
         try:
-            yield
+            self._run(cells)
         except BaseException:
             self._abandon()
             raise
-        finally:
-            self.lanes.cancel()
 
     def _run(self, cells: Sequence[Cell]) -> None:
         self.logs.mkdir(parents=True, exist_ok=True)
@@ -165,7 +143,7 @@ class Job:
         cell, run = attempt.cell, attempt.run
         is_new = run is not None and not run.log
         if run and is_new:
-            log = attempt.draft.replace(self.logs / _log_name(cell, run))
+            log = attempt.draft.replace(self.logs / log_name(cell, run))
             run = run.model_copy(update={"log": str(log), "standard": self.ledger.standard(cell)})
         else:
             attempt.draft.unlink()
@@ -176,7 +154,7 @@ class Job:
         if run and is_new:
             self.progress.say(f"{cell.id}: {run.status}" + f" (log: {run.log})" * (run.status in ("failed", "error")))
         outcome = self.ledger.outcomes[cell.id]
-        failed = run.status == "failed" if run else outcome.status == "failed"
+        failed = run.status == "failed" if run else outcome.status == "failed" and not self.options.on_cluster
         if attempt.built and not failed and (self.options.stage or self.options.publish):
             pushing = functools.partial(self.steps.push, attempt, outcome.row)
             self.lanes.start("push", pushing, functools.partial(self._pushed, attempt))
@@ -192,9 +170,3 @@ class Job:
         self.ledger.record(attempt.cell, digest and self.builder.name(attempt.cell, digest), digest, run)
         if run:
             self.runs[attempt.cell.id] = run
-
-
-def _log_name(cell: Cell, run: Run) -> str:
-    where = "".join(filter(str.isalnum, run.gpu or run.device)).lower()
-    where += f"-{run.driver}" if run.driver and run.driver.replace(".", "").isdigit() else ""
-    return f"{cell.id}.{where}{f'-x{run.gpu_count}' * (run.gpu_count > 1)}{'.error' * (run.status == 'error')}.log"

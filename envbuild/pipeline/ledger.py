@@ -10,7 +10,7 @@ from envbuild.files import fingerprint
 from envbuild.images.builder import find_cell_blueprint, recipe_of
 from envbuild.images.render import parent_of
 from envbuild.lock.state import is_current, needs_digest
-from envbuild.records import Contents, Row, StoredFile, StoredSource
+from envbuild.records import Contents, Row, StoredFile, StoredSource, StoredTarget
 from envbuild.results import Outcome, read_results, write_results
 from envbuild.solver.model import Cell
 from envbuild.solver.supply import is_compiled_for
@@ -24,6 +24,7 @@ class Ledger:
         self.workspace, self.path, self.rerun = workspace, path, rerun
         self.project, self.lock, self.solver = workspace.project, workspace.lock, workspace.project.solver()
         self._standards: dict[str, str | None] = {}
+        self._shard = workspace.stored_shard()
         stored = read_results(path)
         self.outcomes = {cell.id: self._carried_over(cell, stored.get(cell.id)) for cell in workspace.cells}
 
@@ -41,16 +42,19 @@ class Ledger:
 
     def earlier_run(self, cell: Cell, config_digest: str, plan: Plan) -> Run | None:
         """One that this plan would only repeat. Without a GPU's name and driver there is no telling."""
-        if self.rerun or not (plan.device.kind == "cpu" or plan.device.gpus):
-            return None
-        inputs = self.inputs(cell, config_digest, plan)
-        return next((it for it in self.outcomes[cell.id].runs if it.inputs == inputs and it.log and not it.error), None)
+        known = plan.device.kind == "cpu" or plan.device.gpus
+        return self.run_with(cell, self.inputs(cell, config_digest, plan)) if known else None
+
+    def run_with(self, cell: Cell, inputs: str) -> Run | None:
+        runs = () if self.rerun else self.outcomes[cell.id].runs
+        return next((it for it in runs if it.inputs == inputs and it.log and not it.error), None)
 
     def _carried_over(self, cell: Cell, stored: Row | None) -> Outcome:
         """Earlier runs count for as long as the recipe and what is asked of it stay the same."""
         outcome = Outcome(cell, overruled=self.workspace.overruled(cell))
         if stored and not cell.reasons and (standard := self.standard(cell)):
-            runs = tuple(run for run in stored.runs if run.standard == standard)
+            targets = {None, *(StoredTarget(**target.json()).label for target in cell.serves)}
+            runs = tuple(it for it in stored.runs if it.standard == standard and (it.gpu or it.target in targets))
             if runs or self._is_present_image(cell, stored):
                 return replace(self._described(outcome), runs=runs, image=stored.image, staged=stored.staged)
         return outcome
@@ -95,4 +99,10 @@ class Ledger:
             self.write()
 
     def write(self) -> None:
-        write_results(self.path, list(self.outcomes.values()))
+        write_results(self.path, list(self.outcomes.values()), self._shard)
+
+
+def log_name(cell: Cell, run: Run) -> str:
+    where = "".join(filter(str.isalnum, run.target or run.gpu or run.device)).lower()[:60]
+    where += f"-{run.driver}" if run.driver and run.driver.replace(".", "").isdigit() else ""
+    return f"{cell.id}.{where}{f'-x{run.gpu_count}' * (run.gpu_count > 1)}{'.error' * (run.status == 'error')}.log"

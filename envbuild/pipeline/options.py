@@ -27,6 +27,10 @@ class Options:
     budget: int | None = None  # bytes that the run may add to the disk
     repository: str = REPOSITORY  # the images' name in the engine
     first: bool = False  # try the newest cells in turn, and stop at one that passes
+    on_cluster: bool = False  # test on Kubernetes, and not on the engine
+    namespace: str | None = None
+    in_flight: int | None = None
+    targets: tuple[str, ...] = ()  # the only ones that a cluster tests
 
     @property
     def at_once(self) -> int:

@@ -65,10 +65,10 @@ class Steps:
                 with as_machine_error():
                     yield log
             except BuildError as error:
-                failure = Check(name=BUILD, status="fail", detail=_fault(error))
+                failure = Check(name=BUILD, status="fail", detail=described(error))
                 attempt.run = concluded(Run(device=self.device.kind, checks=(failure,)), log)
             except MachineError as error:
-                attempt.run = concluded(Run(device=self.device.kind, error=_fault(error)), log)
+                attempt.run = concluded(Run(device=self.device.kind, error=described(error)), log)
 
     def obstacle(self, cell: Cell) -> MachineError | None:
         """What keeps this host from building it, known before any download."""
@@ -128,7 +128,7 @@ class Steps:
                 with reserved(plan.device, self.device, self.progress) as device:
                     title = f"test {cell.id} on {device}"
                     run = run_in_image(self.engine, candidate, replace(plan, device=device), log, self.progress, title)
-                attempt.run = run.model_copy(update={"inputs": None if _may_be_the_hosts_doing(run, plan) else inputs})
+                attempt.run = run.model_copy(update={"inputs": None if may_be_the_hosts_doing(run, plan) else inputs})
         return attempt
 
     def push(self, attempt: Attempt, row: Row) -> Run | None:
@@ -144,15 +144,15 @@ class Steps:
                     with contextlib.suppress(RefusedError):  # the end of the run tells why
                         self.publisher.put(row.model_copy(update={"staged": attempt.staged or row.staged}))
         except MachineError as error:
-            return Run(device=self.device.kind, error=_fault(error))
+            return Run(device=self.device.kind, error=described(error))
         return None
 
 
-def _may_be_the_hosts_doing(run: Run, plan: Plan) -> bool:
+def may_be_the_hosts_doing(run: Run, plan: Plan) -> bool:
     """Such a failure counts, but is run again next time: the host may have had other work that took the room."""
     killed = not plan.settings.memory and any("OOM kill" in check.detail for check in run.failures)
     return killed or any(finding.cause == "disk-full" for finding in run.diagnosis)
 
 
-def _fault(error: EnvbuildError) -> str:
+def described(error: EnvbuildError) -> str:
     return str(error) + (f" (try: {error.hint})" if error.hint else "")

@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+import re
+
 from envbuild.engine import Engine
 from envbuild.errors import MachineError
 from envbuild.images.loader import Built
+from envbuild.net.registry import Manifest, Registry
 from envbuild.release.tags import staged_tag
 from envbuild.release.upload import Uploader
+
+
+def staged_manifest(registry: Registry, cell_id: str, recipe: str) -> Manifest:
+    manifest = registry.manifest(staged_tag(cell_id, recipe))
+    if manifest is None or manifest.config_digest is None:
+        other = any(re.fullmatch(rf"{re.escape(cell_id)}-[0-9a-f]+-staged", tag) for tag in registry.tags())
+        why = "it was staged from another lock, other [image] settings or another envbuild" if other else ""
+        hint = "use the same matrix.toml and envbuild.lock here" if other else "envbuild matrix --build --stage REPO"
+        raise MachineError(f"{registry.name} has no staged image of {cell_id}", why, hint)
+    return manifest
 
 
 class Staging:
@@ -28,14 +41,8 @@ class Staging:
         return f"{self.registry.name}@{manifest.digest}"
 
     def get(self, cell_id: str, recipe: str) -> tuple[Built, str]:
-        manifest = self.registry.manifest(staged_tag(cell_id, recipe))
-        if manifest is None or manifest.config_digest is None:
-            other = any(tag.startswith(f"{cell_id}-") and tag.endswith("-staged") for tag in self.registry.tags())
-            why = "it was staged from another lock, other [image] settings or another envbuild" if other else ""
-            hint = (
-                "use the same matrix.toml and envbuild.lock here" if other else "envbuild matrix --build --stage REPO"
-            )
-            raise MachineError(f"{self.registry.name} has no staged image of {cell_id}", why, hint)
+        manifest = staged_manifest(self.registry, cell_id, recipe)
+        assert manifest.config_digest
         reference = f"{self.registry.name}@{manifest.digest}"
         if self.engine.image(reference) is None:
             with self.progress.step(f"pull {cell_id}"):

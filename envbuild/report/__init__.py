@@ -35,7 +35,11 @@ def tally(statuses: Sequence[Status]) -> str:
 def where(run: Run) -> str:
     if run.device == "cpu":
         return "the CPU"
-    return f"{run.gpu_count} x {run.gpu}, driver {run.driver}" if run.gpu else "a GPU run"
+    return (
+        f"{run.gpu_count} x {run.gpu}, driver {run.driver}"
+        if run.gpu
+        else f"a GPU run{f' for {run.target}' * bool(run.target)}"
+    )
 
 
 def axes_text(axes: Mapping[str, str | None]) -> str:

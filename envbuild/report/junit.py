@@ -26,8 +26,10 @@ def _cases(run: Run) -> list[_Case]:
     return cases
 
 
-def junit(rows: Sequence[Row], gates: Sequence[GateReport] = ()) -> str:
+def junit(rows: Sequence[Row], gates: Sequence[GateReport] = (), gaps: Sequence[str] = ()) -> str:
     root = ElementTree.Element("testsuites", name="envbuild")
+    if gaps:
+        _add_suite(root, "error", "shards", [("whole", "error", gap, 0) for gap in gaps])
     for gate in gates:
         verdict: _Case = ("gate", "failure" if gate.verdict == "red" else None, gate.summary, 0)
         _add_suite(root, gate.verdict, "gate", [verdict])

@@ -25,8 +25,9 @@ def _gate_lines(gate: GateReport) -> list[str]:
     return lines
 
 
-def markdown(rows: Sequence[Row], gates: Sequence[GateReport] = ()) -> str:
-    lines = [line for gate in gates for line in _gate_lines(gate)]
+def markdown(rows: Sequence[Row], gates: Sequence[GateReport] = (), gaps: Sequence[str] = ()) -> str:
+    lines = [f"**These results are not whole:** {_text('; '.join(gaps))}.", ""] * bool(gaps)
+    lines += [line for gate in gates for line in _gate_lines(gate)]
     return "\n".join([*lines, *(_cell_lines(rows) if rows or not gates else ())])
 
 

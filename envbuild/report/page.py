@@ -19,7 +19,7 @@ from envbuild.report import LABELS, Grid, label_of, tally, where
 _FIRST = ("failed", "error", "certified", "verified", "planned", "rejected")
 
 
-def page(rows: Sequence[Row], gates: Sequence[GateReport], repository: str | None) -> str:
+def page(rows: Sequence[Row], gates: Sequence[GateReport], repository: str | None, gaps: Sequence[str] = ()) -> str:
     def command(row: Row) -> str | None:
         status = row.status
         if repository and (status == "certified" or status == "verified") and not row.ignored_rules:
@@ -33,6 +33,7 @@ def page(rows: Sequence[Row], gates: Sequence[GateReport], repository: str | Non
     return templates.get_template("page.html.j2").render(
         rows=sorted(rows, key=lambda row: _FIRST.index(row.status)),
         gates=gates,
+        gaps=gaps,
         grid=Grid.of(rows),
         tally=tally([row.status for row in rows]),
         statuses=[status for status in LABELS if any(row.status == status for row in rows)],

@@ -30,8 +30,6 @@ def bare_cell(catalog: Catalog, target: Target, cuda: Ver = AUTO, cudnn: Ver | N
 
 def limits_of(catalog: Catalog, target: Target) -> Limits:
     last = catalog.last_driver(target.gpu.capability) if target.gpu else None
-    if target.gpu and target.gpu.last_driver:
-        last = target.gpu.last_driver
     machine = Target(target.gpu, target.driver or (last and (last,)) or None, None, target.forward_compatibility)
     for cudnn in (AUTO, None):
         for minor in reversed(catalog.cuda_minors):

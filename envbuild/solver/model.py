@@ -36,6 +36,7 @@ class Target:
     gpus: int | None = None
     forward_compatibility: bool = False
     name: str = ""
+    node_selector: tuple[tuple[str, str], ...] = ()
 
     def __str__(self) -> str:
         parts = [self.gpu and self.gpu.name, self.driver and f"driver {driver_text(self.driver)}"]

@@ -120,10 +120,14 @@ class Plan:
 
     def entries(self, root: str) -> Iterator[Entry]:
         """The suite is then run as `ROOT/smoke --plan ROOT/plan.json`."""
+        yield Entry.of_bytes(f"{root.lstrip('/')}/plan.json", json.dumps(self.document(root)).encode())
+        yield from self.files(root)
+
+    def files(self, root: str) -> Iterator[Entry]:
+        """All but the plan itself, and so the same on any device."""
         at, suite = root.lstrip("/"), shipped("smoke")
         for file in source_files(suite):
             yield Entry.of_file(f"{at}/smoke/{file.relative_to(suite).as_posix()}", file)
-        yield Entry.of_bytes(f"{at}/plan.json", json.dumps(self._document(root)).encode())
         if self.dataset.source:
             train, test = self.dataset.records(self.settings.cifar10_images)
             yield Entry.of_bytes(f"{at}/train.bin", train)
@@ -132,7 +136,7 @@ class Plan:
         for name, file in user_files(self.subject, self.settings).items():
             yield Entry.of_file(f"{at}/work/{name}", file)
 
-    def _document(self, root: str) -> dict[str, Any]:
+    def document(self, root: str) -> dict[str, Any]:
         subject, settings = self.subject, self.settings
         files = {"train": f"{root}/train.bin", "test": f"{root}/test.bin"} if self.dataset.source else {}
         size = {"images": settings.cifar10_images, "epochs": settings.cifar10_epochs}
@@ -157,7 +161,7 @@ class Plan:
                 "commands": [_command(check, folder if recipe.files else f"{root}/work") for check in recipe.commands],
                 "numerical": recipe.numerical,
             },
-            "partner": self.partner and self.partner._document(root),
+            "partner": self.partner and self.partner.document(root),
         }
 
 

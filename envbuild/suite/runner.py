@@ -24,6 +24,7 @@ from envbuild.suite.verdict import NO_RESULT, make_run, parse_report
 
 ROOT = "/envbuild-suite"
 NAMELESS = "54321:54321"  # a uid that no image has a name or a home for
+_MARK = b"envbuild-report: "
 _LONGEST_REPORT = 1 << 20
 _FULL_DISK = re.compile("No space left on device|Disk quota exceeded|No usable temporary directory")
 
@@ -57,15 +58,26 @@ class _Reports:
                 self.log.write(line + b"\n")
 
 
+def suite_command(python: str) -> list[str]:
+    """-I keeps the working directory off the module path. An image of someone else's may need its PYTHONPATH."""
+    return [python, *(["-I"] if python == PYTHON else []), f"{ROOT}/smoke", "--plan", f"{ROOT}/plan.json"]
+
+
+def run_from_log(plan: Plan, output: bytes, ending: Ending, config_digest: str | None, log: IO[bytes]) -> Run:
+    """For a pod's log, in which stdout and stderr are mixed. Only marked lines are reports."""
+    reports = []
+    for line in output.splitlines():
+        before, mark, rest = line.partition(_MARK)
+        if mark and (check := parse_report(rest)):
+            reports.append(check)
+            log.write(before)
+        else:
+            log.write(line + b"\n")
+    return concluded(_unless_the_disk_filled(make_run(plan, reports, ending, config_digest), full=False), log)
+
+
 def run_in_image(engine: Engine, image: Candidate, plan: Plan, log: IO[bytes], progress: Progress, title: str) -> Run:
-    # -I keeps the working directory off the module path. An image of someone else's may need its PYTHONPATH.
-    command = [
-        image.python,
-        *(["-I"] if image.python == PYTHON else []),
-        f"{ROOT}/smoke",
-        "--plan",
-        f"{ROOT}/plan.json",
-    ]
+    command = suite_command(image.python)
     launch = Launch(image.id, command, image.user, plan.device.access, plan.settings.memory, image.environment)
     with progress.step(title, len(plan.time_limits)) as advance, engine.container(launch) as container:
         reports = _Reports(log, lambda check: advance(1))

@@ -79,6 +79,7 @@ class Theano(Adapter):
         return [name for name in operations(self.compile(op, [cotangent, *inputs])) if name.startswith("GpuDnnConv")]
 
     def compile_kernel(self, target: str) -> str | None:
+        import pygpu  # noqa: F401 (Theano hides why it can't)
         from theano.gpuarray import dnn
 
         if not dnn.dnn_present():  # compiles and links a program against cudnn.h

@@ -186,7 +186,7 @@ def test_the_dockerfiles_are_the_golden_ones(envbuild, monkeypatch):
     """Refresh them with UPDATE_GOLDEN=1."""
     monkeypatch.delenv("SSL_CERT_FILE", raising=False)
     monkeypatch.setattr(conda, "channel_url", lambda: "https://conda.example/conda-forge")
-    monkeypatch.setitem(render._templates().globals, "script", lambda name: f"({name})")
+    monkeypatch.setitem(render._templates(None).globals, "script", lambda name: f"({name})")
     matrix('cudnn = "9.13"', """apt = "git"\nenv.NOTE = '$HOME "x" `y` \\'""", base=f"debian@sha256:{'a' * 64}")
     base, cell = envbuild("render", "--json").json["files"]
     (standalone,) = envbuild("export", "--json").json["files"]

@@ -32,10 +32,13 @@ def specs_of(framework):
 
 
 specs = st.one_of(*map(specs_of, frameworks().values()))
+pairs = st.builds(
+    lambda first, second: replace(first, partner=second), specs_of(frameworks()["torch"]), specs_of(frameworks()["jax"])
+)
 cudas = maybe([(11,), (12,), (13,), *(minor for minor in CATALOG.cuda_minors if minor >= (11, 2))])
 cudnns = st.just(AUTO) | maybe(sorted({version[:2] for version in CATALOG.cudnn_releases if version >= (8,)}))
 pythons = maybe(CATALOG.pythons)
-requests = st.builds(Request, specs, cudas, cudnns, pythons)
+requests = st.builds(Request, specs, cudas, cudnns, pythons, st.just(()))
 gpus = st.none() | st.sampled_from(sorted(all_gpus(), key=lambda gpu: gpu.name))
 drivers = st.none() | st.sampled_from(DRIVERS)
 queries = st.builds(Query, requests, gpus, drivers, st.sampled_from([(), (), ("numpy>=2",), ("numpy<2",)]))
@@ -93,3 +96,14 @@ def test_what_was_chosen_passes_when_it_is_named(query):
         named = {axis: getattr(cell, axis) or "auto" for axis in ("cuda", "cudnn", "python")}
         again = CHECKER.check(query.changed({**named, "framework": f"{cell.framework}=={cell.version}"}))
         assert (again.id, again.reasons) == (cell.id, ())
+
+
+@settings(max_examples=25)
+@given(pairs, cudas, gpus)
+def test_a_pair_is_allowed_only_on_a_stack_that_each_allows_alone(pair, cuda, gpu):
+    cell = CHECKER.check(Query(Request(pair, cuda), gpu))
+    if not cell.reasons:
+        together = cell.pinned
+        assert CHECKER.check(Query(together, gpu)).id == cell.id
+        for alone in (replace(together.spec, partner=None), together.spec.partner):
+            assert not CHECKER.check(Query(together._replace(spec=alone), gpu)).reasons

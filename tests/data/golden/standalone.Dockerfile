@@ -74,7 +74,8 @@ RUN mkdir /finish && \
       '  "nvidia-cudnn-cu12==9.13.1.26",' \
       '  "torch==2.8.0"' \
       ' ],' \
-      ' "cuda_home": false' \
+      ' "cuda_home": false,' \
+      ' "variables": {}' \
       '}' \
       > /finish/finish.json && \
     printf '%s\n' \
