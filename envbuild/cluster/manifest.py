@@ -141,7 +141,7 @@ def _merged(old: Any, new: Any) -> Any:
 
 def what_runs(spec: Object) -> object:
     """All that decides what is tested. An admission hook may move an image to a mirror, which keeps its digest."""
-    ours = [it for it in (*spec["initContainers"], *spec["containers"]) if it["name"] in (SUITE, TESTED)]
+    ours = [it for it in (*spec.get("initContainers", ()), *spec["containers"]) if it["name"] in (SUITE, TESTED)]
     return spec["restartPolicy"], [(it["image"].rpartition("@")[2], it["command"], it.get("args")) for it in ours]
 
 

@@ -21,6 +21,12 @@ from tests.support.tools import call, install_tools
 PACKAGES = ["kubernetes-server 1.34.*", "kubernetes-node 1.34.*", "kubernetes-client 1.34.*", "etcd", "cni-plugins"]
 CGROUPS = Path("/sys/fs/cgroup")
 GPU = "nvidia.com/gpu"
+A100 = {  # as NVIDIA's GPU Feature Discovery labels a node
+    "nvidia.com/gpu.product": "NVIDIA-A100-SXM4-40GB",
+    "nvidia.com/gpu.compute.major": "8",
+    "nvidia.com/gpu.compute.minor": "0",
+    "nvidia.com/cuda.driver-version.major": "570",
+}
 SANDBOX = "localhost/pause:1"
 SYSTEM = "system:cluster"
 # The kubelet and containerd write to fixed paths and to the kernel's settings. The host's must stay as they are.
@@ -96,6 +102,28 @@ class Cluster:
         done = self._kubectl("admin", *args, stdin=stdin)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
+
+    def items(self, kind):
+        return json.loads(self.kubectl("get", kind, "--all-namespaces", "-ojson"))["items"]
+
+    def await_no_pods(self):
+        self._until("get", "pods", "--all-namespaces", "-oname", says="")
+
+    def apply_shipped_rbac(self):
+        """Returns a kubeconfig for the account that it makes."""
+        self.kubectl("apply", "-f", Path(__file__).parents[2] / "examples/kubernetes/rbac.yaml")
+        self._until("-nenvbuild", "get", "serviceaccount/default")
+        config = json.loads(self.kubeconfig.read_text())
+        config["users"][0]["user"]["token"] = self.kubectl(
+            "-nenvbuild", "create", "token", "envbuild", "--duration=9h"
+        ).strip()
+        config["contexts"][0]["context"]["namespace"] = "envbuild"
+        self._write("account.json", config)
+        return self.folder / "account.json"
+
+    def trust(self, registry):
+        """Let the node pull from that `127.0.0.1:PORT` over plain HTTP."""
+        self._write(f"registries/{registry}/hosts.toml", f'server = "http://{registry}"\n[host."http://{registry}"]')
 
     def requests(self):
         """What was asked of the API server since the last call, other than by the cluster itself."""
@@ -221,9 +249,7 @@ class Cluster:
         self._write("cni/none.conf", CNI)
         self._write("containerd.toml", CONTAINERD.format(folder=folder, programs=self.programs, sandbox=SANDBOX))
         if registry:
-            self._write(
-                f"registries/{registry}/hosts.toml", f'server = "http://{registry}"\n[host."http://{registry}"]'
-            )
+            self.trust(registry)
 
     def _make_sandbox_image(self):
         self._write("pause.c", "int pause(void); int main(void) { for (;;) pause(); }")

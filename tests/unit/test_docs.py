@@ -16,12 +16,20 @@ def blocks(language):
     return [text for page in PAGES for text in re.findall(rf"(?s)```{language}\n(.*?)```", page.read_text())]
 
 
-@pytest.mark.parametrize(
-    "text", [*blocks("toml"), *map(Path.read_text, ROOT.glob("examples/*/matrix.toml"))], ids=lambda text: text[:20]
-)
+@pytest.mark.parametrize("text", blocks("toml"), ids=lambda text: text[:20])
 def test_a_matrix_file_has_cells_to_build(envbuild, text):
+    for name in re.findall(r'"([\w-]+\.(?:py|txt|cu|jl))"', text):
+        Path(name).touch()
+    if "[[release]]" in text:
+        Path("recipe.toml").write_text(text)
+        text = f'recipes = "recipe.toml"\n[matrix]\nframework = {re.search(r"(?m)^name = (.*)", text)[1]}'
     Path("matrix.toml").write_text(text if "[matrix]" in text else f'matrix.framework = "torch"\n{text}')
     assert "planned" in envbuild("matrix", "--json").statuses.values()
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*/matrix.toml")), ids=lambda path: path.parent.name)
+def test_an_example_has_cells_to_build(envbuild, path):
+    assert "planned" in envbuild("matrix", "-f", path, "--json").statuses.values()
 
 
 @pytest.mark.parametrize("text", blocks("console"), ids=lambda text: text[:40])

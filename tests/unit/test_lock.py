@@ -6,11 +6,15 @@ import re
 from pathlib import Path
 
 import pytest
+from packaging.pylock import Pylock
+from uv import find_uv_bin
 
+from envbuild.files import tomllib
 from envbuild.images import render
 from envbuild.lock.file import LockedFile, read_lock
 from envbuild.net import conda
 from tests.support.command import write_matrix
+from tests.support.tools import call
 
 GOLDEN = Path(__file__).parents[1] / "data" / "golden"
 CELL = "torch2.8.0-cu12.8-cudnn9.10.2-py3.12"
@@ -195,3 +199,21 @@ def test_the_dockerfiles_are_the_golden_ones(envbuild, monkeypatch):
         if os.environ.get("UPDATE_GOLDEN"):
             (GOLDEN / f"{name}.Dockerfile").write_text(text)
         assert text == (GOLDEN / f"{name}.Dockerfile").read_text()
+
+
+def test_a_pylock_is_valid_and_uv_installs_it(envbuild, index, tmp_path):
+    matrix('cudnn = "9.13"')
+    index.login = "me:secret"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("UV_DEFAULT_INDEX", index.simple.replace("//", "//me:secret@"))
+        (path,) = envbuild("export", "--format", "pylock", "--json").json["files"]
+    text, index.login = Path(path).read_text(), None
+    versions = {package.name: str(package.version) for package in Pylock.from_dict(tomllib.loads(text)).packages}
+    assert versions["nvidia-cudnn-cu12"] == "9.13.1.26" and "secret" not in text
+    call(find_uv_bin(), "pip", "install", "--python-version", "3.12", "--target", tmp_path / "site", "-r", path)
+    assert len(list(tmp_path.glob("site/*.dist-info"))) == len(versions)
+
+
+def test_a_standalone_dockerfile_is_refused_where_it_would_lack_a_step(envbuild):
+    matrix(image='[[image.step]]\nrun = "make"')
+    assert "only envbuild installs its steps" in envbuild("export", code=2).err

@@ -1,0 +1,34 @@
+"""A real JAX cell on a real cluster."""
+
+import os
+
+import pytest
+
+from tests.support.cluster import A100, running_cluster
+from tests.support.engine import private_engine
+from tests.support.registry import make_registry_image, running_registry
+
+pytestmark = [pytest.mark.real, pytest.mark.cluster, pytest.mark.engine, pytest.mark.network]
+MATRIX = """
+    matrix = {framework = "jax==0.7.2", cuda = "12.8", python = "3.12"}
+    target = [{gpu = "A100"}]
+    image.base = "bootstrap:bookworm"
+"""
+
+
+def test_a_job_verifies_it_and_a_node_that_only_claims_a_gpu_fails_it(envbuild, build, monkeypatch):
+    with private_engine() as engine:
+        make_registry_image(engine.client)
+        with running_registry(engine.url) as registry, running_cluster(registry) as cluster:
+            monkeypatch.setitem(os.environ, "KUBECONFIG", str(cluster.apply_shipped_rbac()))
+            options = "--runner", "kubernetes", "--stage", f"{registry}/staging"
+            run = build(MATRIX, *options).run
+            assert run["status"] == "verified" and {"conv", "cifar10"} < {check["name"] for check in run["checks"]}
+            envbuild("publish", f"{registry}/images", "--level", "verified")
+            pulled = envbuild("pull", f"{registry}/images", "--level", "verified", "--dry-run", "--json").json
+            assert pulled["config_digest"] == run["config_digest"]
+
+            with cluster.advertise_gpus(1, A100):
+                said = build(MATRIX, *options, "--device", "gpu", "--results", "gpu.json", code=1)
+            assert said.run["target"] == "A100" and "gpu-visible" in said.failures
+            assert cluster.items("jobs") == []
