@@ -40,7 +40,7 @@ def show_machine(catalog: Catalog, target: Target, verdicts: Sequence[Verdict], 
             say(cell.reasons[0].message, " " * 10)
         else:
             say(stack_words(cell), f"{verdict.word}: ".ljust(10), "green" if verdict.word == "ok" else "yellow")
-    if any(verdict.cell.reasons for verdict in verdicts) and limits.cuda:
+    if best.word == "rejected" and limits.cuda:
         print()
         say(f"Older releases may run on CUDA {limits.cuda}. Describe one in a recipe, and pass its matrix file to -f.")
     return NEGATIVE if best.word == "rejected" else 0

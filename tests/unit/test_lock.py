@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -202,7 +203,7 @@ def test_the_dockerfiles_are_the_golden_ones(envbuild, monkeypatch):
 
 
 def test_a_pylock_is_valid_and_uv_installs_it(envbuild, index, tmp_path):
-    matrix('cudnn = "9.13"')
+    matrix('cudnn = "9.13"', python=f'"3.{sys.version_info[1]}"')
     index.login = "me:secret"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("UV_DEFAULT_INDEX", index.simple.replace("//", "//me:secret@"))
@@ -210,7 +211,7 @@ def test_a_pylock_is_valid_and_uv_installs_it(envbuild, index, tmp_path):
     text, index.login = Path(path).read_text(), None
     versions = {package.name: str(package.version) for package in Pylock.from_dict(tomllib.loads(text)).packages}
     assert versions["nvidia-cudnn-cu12"] == "9.13.1.26" and "secret" not in text
-    call(find_uv_bin(), "pip", "install", "--python-version", "3.12", "--target", tmp_path / "site", "-r", path)
+    call(find_uv_bin(), "pip", "install", "--python", sys.executable, "--target", tmp_path / "site", "-r", path)
     assert len(list(tmp_path.glob("site/*.dist-info"))) == len(versions)
 
 
