@@ -18,6 +18,10 @@ INSTALL = (
     "install NVIDIA's driver and the NVIDIA Container Toolkit (nvidia-container-toolkit), run "
     "`sudo nvidia-ctk runtime configure --runtime=docker`, and restart Docker"
 )
+_INSTALL_FOR_PODMAN = (
+    "install NVIDIA's driver and the NVIDIA Container Toolkit (nvidia-container-toolkit), run "
+    "`sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`, and use a Podman whose Docker API takes CDI devices"
+)
 ROUTES = {"runtime": "the nvidia runtime", "request": "a device request", "cdi": "CDI"}
 _PROBE = "/envbuild-probe"
 _NOT_SET_UP = re.compile("could not select device driver|unresolvable CDI|no known GPU vendor|[Uu]nknown.* runtime")
@@ -99,7 +103,7 @@ def choose_device(engine: Engine, wanted: str, gpus: str | None) -> Device:
     refusals, loader = [], Loader(engine, alone=True)
     probe = loader.stage([empty_layer()], {})
     try:
-        for device in _candidates(engine, ids):
+        for device in _candidates(engine, probe.id, ids):
             if (refusal := _refusal(engine, probe.id, device)) is None:
                 return device
             refusals.append(refusal)
@@ -107,11 +111,12 @@ def choose_device(engine: Engine, wanted: str, gpus: str | None) -> Device:
         loader.remove(probe)
     broken = next((it for it in refusals if not _NOT_SET_UP.search(it)), None)
     why = broken or "it has no nvidia runtime, no GPU device driver and no CDI device"
+    install = _INSTALL_FOR_PODMAN if engine.is_podman else INSTALL
     if wanted == "gpu" or gpus:
-        hint = "hold --gpus against `nvidia-smi -L`, or run `envbuild doctor`" if broken and ids else INSTALL
+        hint = "hold --gpus against `nvidia-smi -L`, or run `envbuild doctor`" if broken and ids else install
         raise MachineError("the engine can't give a container the GPU", why, hint)
     if engine.is_local and host.has_gpu():
-        hint = f"{INSTALL}; or pass --device cpu to verify without it"
+        hint = f"{install}; or pass --device cpu to verify without it"
         raise MachineError("this host has an NVIDIA GPU that the engine can't reach", why, hint)
     return Device(why="the engine offers no GPU" + (f" ({broken})" if broken else ""))
 
@@ -135,7 +140,11 @@ def device_here(wanted: str, gpus: str | None) -> Device:
     return Device(why="this host has no NVIDIA GPU")
 
 
-def _candidates(engine: Engine, ids: tuple[str, ...]) -> Iterator[Device]:
+def _candidates(engine: Engine, image: str, ids: tuple[str, ...]) -> Iterator[Device]:
+    if engine.is_podman:  # it ignores a request that it doesn't know, so a route counts only if it can also refuse
+        if _refusal(engine, image, Device("gpu", route="cdi", ids=("none-such",))):
+            yield Device("gpu", route="cdi", ids=ids)
+        return
     for route in ROUTES:
         if route != "runtime" or "nvidia" in (engine.info.get("Runtimes") or ()):
             yield Device("gpu", route=route, ids=ids)

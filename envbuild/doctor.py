@@ -11,10 +11,10 @@ from typing import Literal
 
 from envbuild import host
 from envbuild.catalog import Catalog, frameworks
-from envbuild.device import INSTALL, ROUTES, choose_device
+from envbuild.device import ROUTES, choose_device
 from envbuild.diagnose.advice import diagnose_text
 from envbuild.engine import Engine
-from envbuild.errors import MachineError
+from envbuild.errors import MachineError, redact
 from envbuild.files import cache_dir, human_size
 from envbuild.images.disk import nearest_folder
 from envbuild.solver.fixes import Checker, Query
@@ -55,7 +55,9 @@ def examine() -> tuple[list[Item], list[Cell]]:
 def _engine(engine: Engine) -> Item:
     info = engine.info
     store = "the containerd store" if engine.uses_containerd else info.get("Driver")
-    detail = f"Docker {info.get('ServerVersion')} with {store}" + ("" if engine.is_local else ", on another machine")
+    detail = f"{'Podman' if engine.is_podman else 'Docker'} {info.get('ServerVersion')} with {store}"
+    detail += f", at {redact(str(engine.endpoint))}" if engine.endpoint.origin else ""
+    detail += "" if engine.is_local else ", taken to be on another machine"
     if info.get("OSType") != "linux" or info.get("Architecture") not in ("x86_64", "amd64"):
         fix = "set DOCKER_HOST to a Linux x86-64 engine; solving and locking work here as it is"
         return Item("engine", "problem", f"{detail}, for {info.get('OSType')}/{info.get('Architecture')}", fix)
@@ -97,7 +99,7 @@ def _toolkit(engine: Engine, present: bool) -> Item:
     except MachineError as error:
         if present and engine.is_local:
             known = [finding.fix for finding in diagnose_text(error.why) if finding.cause != "harmless"]
-            return Item("toolkit", "problem", str(error), known[0] if known else INSTALL)
+            return Item("toolkit", "problem", str(error), known[0] if known else error.hint)
         return Item("toolkit", "note", "the engine offers no GPU")
     return Item("toolkit", "ok", f"containers get GPUs through {ROUTES[device.route or '']}")
 

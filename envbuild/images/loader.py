@@ -50,7 +50,7 @@ class Loader:
     ) -> None:
         """`prepare` gets a layer's files into the cache, just before it is sent. `alone` relies on no other image."""
         self.engine, self.prepare = engine, prepare
-        self.folder = cache_dir() / "images" / fingerprint(engine.info.get("ID"), engine.uses_containerd)[:16]
+        self.folder = cache_dir() / "images" / fingerprint(engine.identity, engine.uses_containerd)[:16]
         self._present: dict[str, Built] | None = {} if alone else None
 
     def record(self, config_digest: str) -> Path:
@@ -132,25 +132,26 @@ class Loader:
         Layers go uncompressed: both stores inflate more slowly than this process does, and again for each stack.
         """
         missing = self.missing(layers)
-        for layer in dict.fromkeys(it for it in layers[below.height :] if it in missing):
+        sent = dict.fromkeys(it for it in layers[below.height :] if it in missing)
+        for layer in sent:
             self.prepare(layer)
             size, blocks = layer.plain()
             yield Entry(f"{layer.key}.tar", size, lambda blocks=blocks: blocks)  # type: ignore[misc]
+        if self.engine.is_podman:  # it wants a file for every layer, but reads only those that it lacks
+            yield from (Entry.of_bytes(f"{it.key}.tar", b"") for it in dict.fromkeys(layers) if it not in sent)
         below.wait()  # an engine unpacks nothing before the archive ends
         blueprint = Blueprint.of(layers, config)
         yield Entry.of_bytes("config.json", blueprint.document)
         names = [f"{layer.key}.tar" for layer in layers]
+        full = f"docker.io/library/{tag}"  # Podman would put a short name under localhost/, apart from those it tags
         yield Entry.of_bytes(
-            "manifest.json", canonical_json([{"Config": "config.json", "RepoTags": [tag], "Layers": names}])
+            "manifest.json", canonical_json([{"Config": "config.json", "RepoTags": [full], "Layers": names}])
         )
         if self.engine.uses_containerd:
             blobs = [{"mediaType": LAYER, "digest": it.digest, "size": it.size} for it in _digests(layers)]
             manifest = {"schemaVersion": 2, "mediaType": MANIFEST, "config": describe(CONFIG, blueprint.document)}
             content = canonical_json({**manifest, "layers": blobs})
-            named = {
-                **describe(MANIFEST, content),
-                "annotations": {"io.containerd.image.name": f"docker.io/library/{tag}"},
-            }
+            named = {**describe(MANIFEST, content), "annotations": {"io.containerd.image.name": full}}
             yield Entry.of_bytes("oci-manifest.json", content)
             yield Entry.of_bytes("index.json", canonical_json({"schemaVersion": 2, "manifests": [named]}))
             yield Entry.of_bytes("oci-layout", b'{"imageLayoutVersion":"1.0.0"}')

@@ -1,9 +1,11 @@
 """A Docker engine of the tests' own, so that mock images never take the tags of real ones."""
 
 import contextlib
+import getpass
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -11,6 +13,8 @@ import time
 from pathlib import Path
 
 import docker
+
+from tests.support.tools import call
 
 # A folder with the programs of Docker 25 or later, to test the containerd store instead.
 NEWER = os.environ.get("ENVBUILD_TEST_CONTAINERD")
@@ -103,8 +107,8 @@ def _program(path, code):
 
 
 @contextlib.contextmanager
-def private_engine(route=None, size=None, newer=NEWER):
-    """With a size, its folder is a file system of its own, in memory."""
+def private_engine(route=None, size=None, newer=NEWER, tls=None):
+    """With a size, its folder is a file system of its own, in memory. With a folder of keys, it is at `tcp` too."""
     folder = Path(tempfile.mkdtemp(prefix="engine-", dir="/var/tmp"))  # short, for the sockets' sake
     engine = PrivateEngine(folder)
     if size:
@@ -121,6 +125,11 @@ def private_engine(route=None, size=None, newer=NEWER):
         **dict.fromkeys(["iptables", "ip6tables", "ip-forward", "ip-masq"], False),
         "features": {"containerd-snapshotter": bool(newer)},
     }
+    if tls:
+        engine.tcp = f"tcp://127.0.0.1:{free_port()}"
+        settings["hosts"].append(engine.tcp)
+        keys = {"tlscacert": "ca.pem", "tlscert": "server-cert.pem", "tlskey": "server-key.pem"}
+        settings |= {"tlsverify": True, **{setting: str(tls / name) for setting, name in keys.items()}}
     if route == "runtime":
         settings["runtimes"] = {"nvidia": {"path": _program(folder / "runtime", RUNTIME)}}
     elif route == "request":
@@ -137,6 +146,96 @@ def private_engine(route=None, size=None, newer=NEWER):
             subprocess.run([*AS_ROOT, "pkill", "-KILL", "-f", shims], check=False)
         for place in (folder / "run/netns/default", folder / "data", folder):
             subprocess.run([*AS_ROOT, "umount", "--quiet", "--lazy", place], capture_output=True)
+        subprocess.run([*AS_ROOT, shutil.which("rm"), "-rf", "--one-file-system", folder], check=True)
+
+
+def free_port():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return free.getsockname()[1]
+
+
+def certificates(folder):
+    """An authority, a client's pair under Docker's names, and a server's pair for loopback."""
+    new = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-days", "2"]
+    ca, ca_key = folder / "ca.pem", folder / "ca-key.pem"
+    call(*new, "-subj", "/CN=authority", "-addext", "keyUsage=keyCertSign", "-out", ca, "-keyout", ca_key)
+    signed = ["-CA", ca, "-CAkey", ca_key, "-addext", "basicConstraints=CA:FALSE"]
+    for start in ("", "server-"):
+        pair = ["-out", folder / f"{start}cert.pem", "-keyout", folder / f"{start}key.pem"]
+        call(*new, *signed, "-subj", f"/CN={start}pair", "-addext", "subjectAltName=IP:127.0.0.1", *pair)
+    return folder
+
+
+@contextlib.contextmanager
+def ssh_server(folder, programs, engine):
+    """The host `builder`, whose `docker` uses that engine. Yields a folder with an `ssh` whose settings know it."""
+    port, user, under = free_port(), getpass.getuser(), []
+    if os.getuid() == 0:  # root's sshd needs a system account and /var/empty, so it runs as a user that only it sees
+        user = "visitor"
+        (folder / "passwd").write_text(f"{user}:*:4321:4321::{folder}:/bin/sh\n")
+        script = 'mount --bind "$0" /etc/passwd && exec unshare --map-user=4321 --map-group=4321 "$@"'
+        under = ["unshare", "--mount", "sh", "-c", script, folder / "passwd"]
+    for key in ("host", "user"):
+        call(programs / "ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key)
+    (folder / "known").write_text(f"[127.0.0.1]:{port} {(folder / 'host.pub').read_text()}")
+    (folder / "sshd_config").write_text(
+        f"ListenAddress 127.0.0.1:{port}\nHostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\n"
+        "AuthenticationMethods publickey\nStrictModes no\nPidFile none\n"
+        f"SetEnv DOCKER_HOST={engine.url} PATH={programs}:/usr/bin:/bin\n"
+    )
+    (folder / "ssh_config").write_text(
+        f"Host builder\nHostName 127.0.0.1\nPort {port}\nUser {user}\nIdentityFile {folder}/user\n"
+        f"IdentitiesOnly yes\nUserKnownHostsFile {folder}/known\nBatchMode yes\n"
+    )
+    # ssh finds ~/.ssh/config by the password file, whatever HOME says.
+    own = [str(programs / "ssh"), "-F", str(folder / "ssh_config")]
+    _program(folder / "bin/ssh", f"import os, sys\nos.execv({own[0]!r}, {own} + sys.argv[1:])\n")
+    sshd = [*under, programs / "sshd", "-D", "-e", "-f", folder / "sshd_config"]
+    with _serving(sshd, folder / "log", "Server listening"):
+        yield folder / "bin"
+
+
+@contextlib.contextmanager
+def _serving(command, log, ready):
+    with open(log, "w") as out:
+        process = subprocess.Popen(command, stdout=out, stderr=out)
+    try:
+        deadline = time.monotonic() + 60
+        while ready not in log.read_text():
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.1)
+        yield
+    finally:
+        process.terminate()
+        process.wait(60)
+
+
+@contextlib.contextmanager
+def private_podman(programs, registry):
+    """Podman's Docker API, as root, with a store of its own. It is told that `registry` has no TLS."""
+    folder = Path(tempfile.mkdtemp(prefix="podman-", dir="/var/tmp"))
+    engine, config = PrivateEngine(folder), folder / ".config/containers"
+    config.mkdir(parents=True)
+    shutil.copy(programs.parent / "etc/containers/policy.json", config)
+    (config / "registries.conf").write_text(f'[[registry]]\nlocation = "{registry}"\ninsecure = true\n')
+    (config / "containers.conf").write_text(
+        '[containers]\nnetns = "host"\ndefault_ulimits = ["nofile=1024:1024", "nproc=4096:4096"]\n'
+        '[engine]\ncgroup_manager = "cgroupfs"\nevents_logger = "file"\nlock_type = "file"\nruntime = "runc"\n'
+        f'helper_binaries_dir = ["{programs.parent}/lib/podman"]\n'
+    )
+    command = [*AS_ROOT, "env", f"HOME={folder}", f"CONTAINERS_CONF={config}/containers.conf"]
+    command += [f"CONTAINERS_REGISTRIES_CONF={config}/registries.conf"]
+    command += [f"PATH={programs}:{os.environ['PATH']}:/usr/sbin:/sbin", "podman", "--storage-driver=overlay"]
+    command += [f"--{it}={folder}/{it}" for it in ("root", "runroot", "tmpdir", "network-config-dir")]
+    try:
+        service = [*command, "--log-level=info", "system", "service", "--time=0", engine.url]
+        with _serving(service, folder / "log", "API service listening"):
+            call(*AS_ROOT, "chown", os.getuid(), folder / "docker.sock")
+            yield engine
+    finally:
+        subprocess.run([*command, "rm", "--all", "--force", "--time=0"], capture_output=True)
+        subprocess.run([*AS_ROOT, "umount", "--quiet", "--lazy", folder / "root/overlay"], capture_output=True)
         subprocess.run([*AS_ROOT, shutil.which("rm"), "-rf", "--one-file-system", folder], check=True)
 
 

@@ -1,0 +1,27 @@
+"""The Docker engine. No other package imports the docker SDK, and none sees its exceptions."""
+
+from envbuild.engine.client import OWNER_LABEL
+from envbuild.engine.containers import NO_GPUS, STOPPED, Container, Containers, Ending, Gpus, Launch
+from envbuild.engine.faults import build_failure
+from envbuild.engine.images import PLATFORM, ImageInfo, Images
+from envbuild.engine.login import TOKEN_USER, registry_login
+
+__all__ = [
+    "NO_GPUS",
+    "OWNER_LABEL",
+    "PLATFORM",
+    "STOPPED",
+    "TOKEN_USER",
+    "Container",
+    "Ending",
+    "Engine",
+    "Gpus",
+    "ImageInfo",
+    "Launch",
+    "build_failure",
+    "registry_login",
+]
+
+
+class Engine(Containers, Images):
+    """The one that the docker CLI would use."""
