@@ -94,7 +94,8 @@ def run_status(run: Run) -> Status:
     official = run.cifar10 == "official" and (
         "cifar10" not in passed or passed["cifar10"].data.get("kind") == "official"
     )
-    return "certified" if identified and official else "verified"
+    covered = run.numerical is None or run.gpu_count == 1 or "multi-gpu" in passed
+    return "certified" if identified and official and covered else "verified"
 
 
 def cell_status(runs: Iterable[Run]) -> Status:
@@ -107,7 +108,7 @@ def cell_status(runs: Iterable[Run]) -> Status:
 def still_standing(earlier: Iterable[Run], run: Run, image: str | None, any_driver: bool = False) -> list[Run]:
     """The runs that a new one doesn't replace. Those of another image go, and so do those with no image or GPU.
 
-    What a cluster found for one target stays, whatever it finds for another.
+    An error undoes no failure. What a cluster found for one target stays, whatever it finds for another.
     """
 
     def replaces(old: Run) -> bool:
@@ -116,7 +117,9 @@ def still_standing(earlier: Iterable[Run], run: Run, image: str | None, any_driv
         return same_place and not weaker and run.status != "error"
 
     def stands(old: Run) -> bool:
-        if old.target not in (None, run.target):
+        if old.config_digest and old.status == "failed" and run.status == "error":
+            return True
+        if old.target not in (None, run.target) and (run.target or not old.gpu):
             return True
         return bool(old.config_digest and not old.error and (old.gpu or old.device == "cpu") and not replaces(old))
 

@@ -72,21 +72,28 @@ class StoredShard(Record):
     cells: tuple[str, ...]
 
 
-def read_shard(path: Path) -> StoredShard | None:
-    """For a file that is known to hold results."""
-    try:
-        stated = json.loads(path.read_bytes()).get("shard")
-        return StoredShard.model_validate(stated) if stated else None
-    except ValidationError as error:
-        raise InputError(f"{path} is damaged", f"shard: {error.errors()[0]['msg']}") from None
+def read_shards(*paths: Path) -> list[StoredShard]:
+    """For files that are known to hold results. One that was merged from shards lists them all."""
+    found: list[StoredShard] = []
+    for path in paths:
+        document = json.loads(path.read_bytes())
+        try:
+            found += map(StoredShard.model_validate, filter(None, [document.get("shard"), *document.get("shards", ())]))
+        except (ValidationError, TypeError):
+            raise InputError(f"{path} is damaged", "its shard can't be read") from None
+    return list(dict.fromkeys(found))
+
+
+def shards_json(shards: Sequence[StoredShard]) -> dict[str, object]:
+    return {"shards": [shard.model_dump(mode="json") for shard in shards]} if shards else {}
 
 
 def gaps_in(paths: Sequence[Path]) -> list[str]:
     """Each way in which these results fall short of a whole matrix."""
     rows = {row.id: row for row in merge(row for path in paths for row in read_rows(path))}
-    gaps = [str(gap) for path in paths for gap in json.loads(path.read_bytes()).get("gaps") or ()]  # of merged results
+    gaps = []
     splits: dict[tuple[int, str], dict[int, StoredShard]] = {}
-    for shard in filter(None, map(read_shard, paths)):
+    for shard in read_shards(*paths):
         splits.setdefault((shard.count, shard.split), {})[shard.index] = shard
     for (count, _), shards in splits.items():
         for index in range(1, min(count, 9999) + 1):

@@ -12,7 +12,7 @@ from envbuild.config.project import Project, load_project
 from envbuild.errors import EnvbuildError, InputError, MachineError, did_you_mean, first_few
 from envbuild.files import fingerprint
 from envbuild.lock.file import Lock, LockedBase, read_lock, write_lock
-from envbuild.lock.state import staleness, with_rejections
+from envbuild.lock.state import cell_inputs, staleness, with_rejections
 from envbuild.progress import Progress
 from envbuild.records import selects
 from envbuild.shards import Shard, StoredShard, split
@@ -100,10 +100,17 @@ class Workspace:
 
     def split_of(self, cells: Iterable[Cell]) -> str:
         """Shards belong together if they agree on this."""
-        from envbuild.suite.plan import suite_version
+        from envbuild.images.additions import additions_of
+        from envbuild.images.render import cell_dockerfile
+        from envbuild.suite.plan import standard_of, subject_of
 
-        matrix, names = self.project.path.read_bytes().hex(), sorted({cell.id for cell in cells})
-        return fingerprint(names, matrix, self.lock.model_dump(mode="json"), suite_version())[:16]
+        def asked(cell: Cell) -> object:
+            suite, image = self.project.suite, cell.chosen.image
+            recipe = cell_inputs(cell, self.project), image.base, image.apt, cell_dockerfile(cell), additions_of(cell)
+            return recipe, standard_of(subject_of(cell, suite), suite)
+
+        each = {cell.id: None if cell.reasons else asked(cell) for cell in cells}
+        return fingerprint(each, self.project.path.read_bytes().hex(), self.lock.model_dump(mode="json"))[:16]
 
     def stored_shard(self) -> StoredShard | None:
         if not self.shard:

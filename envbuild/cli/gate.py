@@ -70,7 +70,7 @@ def gate(
     from envbuild.gate.verdict import Rules, exit_code
     from envbuild.pipeline import Options
     from envbuild.release.repository import Repository
-    from envbuild.shards import read_shard
+    from envbuild.shards import read_shards, shards_json
     from envbuild.workspace import Workspace
 
     project = None if file == shared.MATRIX and not file.exists() else load_project(file)
@@ -84,7 +84,7 @@ def gate(
     options = shared.with_runner(Options(device.value, gpus, rerun=rerun, stage=stage), runner, namespace, in_flight)
     files, part, stored = [*(results or ()), *(more or ())], shared.read_shard(shard), None
     elsewhere = shared.read_results(files, None) if files else []
-    gathering = not part and any(map(read_shard, files))
+    gathering = [] if part else read_shards(*files)
     path = (project.state if project else shared.RESULTS.parent) / "gate" / f"gate{part.suffix if part else ''}.json"
     path.unlink(missing_ok=True)  # a gate that breaks off must not leave an earlier green behind
     with Progress() as progress:
@@ -110,7 +110,7 @@ def gate(
     code = exit_code([finding for it in tried for finding in it.findings], may_be_empty=new or bool(part))
     outcome = GateReport("red" if code else "green", level.value, summary(tried, code), tried)
     document = {**asdict(outcome), "cells": [row.model_dump(mode="json") for row in rows]}
-    document |= {"shard": stored.model_dump(mode="json")} if stored else {}
+    document |= {"shard": stored.model_dump(mode="json")} if stored else shards_json(gathering)
     write_text(path, jsonlib.dumps({"format": 1, **document}, indent=1) + "\n")
     if json:
         emit(document)

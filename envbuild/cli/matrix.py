@@ -161,7 +161,7 @@ def _build(workspace: Workspace, options: Options, json: bool) -> int:
     statuses = [*(it.status for it in summary.outcomes), *(it.status for it in summary.attempts)]
     refused = any(entry.refusal for entry in summary.published)
     if summary.first:
-        return NEGATIVE if refused else 0
+        return MACHINE if any(it.error for it in summary.attempts) else NEGATIVE if refused else 0
     return exit_code(statuses) or (NEGATIVE if refused or _is_empty(workspace) else 0)
 
 

@@ -44,7 +44,7 @@ def report(
     from envbuild.report.junit import junit
     from envbuild.report.markdown import markdown
     from envbuild.report.page import page
-    from envbuild.shards import gaps_in
+    from envbuild.shards import gaps_in, read_shards, shards_json
 
     rows = merge(shared.read_results(results, more))
     paths = shared.results_files(results, more)
@@ -53,7 +53,13 @@ def report(
         raise InputError(f"{output} holds results, which the report would replace")
     gaps = [] if partial else gaps_in(paths)
     if json:
-        emit({"cells": [row.model_dump(mode="json") for row in rows], **({"gaps": gaps} if gaps else {})})
+        emit(
+            {
+                "cells": [row.model_dump(mode="json") for row in rows],
+                **shards_json(read_shards(*paths)),
+                **({"gaps": gaps} if gaps else {}),
+            }
+        )
     if output or not json:
         format = format or _BY_SUFFIX.get(output.suffix if output else "", ReportFormat.html)
         if format == ReportFormat.html:

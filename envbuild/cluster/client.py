@@ -78,7 +78,14 @@ class Api:
         hints = {401: "log in again", 403: "grant what examples/kubernetes/rbac.yaml lists, or name another namespace"}
         return RefusedError(status, f"Kubernetes refused {method} {path}", why, hints.get(status, ""))
 
-    def _call(self, method: str, path: str, query: Mapping[str, object], body: Object | None = None) -> bytes:
+    def _call(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, object],
+        body: Object | None = None,
+        patience: float = PATIENCE,
+    ) -> bytes:
         """A server that is starting refuses everyone until it has read its roles."""
         started = time.monotonic()
         while True:
@@ -86,7 +93,7 @@ class Api:
                 with self._response(method, path, query, body) as response:
                     return response.data
             except AwayError:
-                if time.monotonic() - started > (PATIENCE if self._has_answered else 3):
+                if time.monotonic() - started > (patience if self._has_answered else 3):
                     raise
             except RefusedError as error:
                 if error.status not in (401, 403) or time.monotonic() - self._away > 15:
@@ -129,7 +136,7 @@ class Api:
         self._has_answered = False
 
     def log(self, pod: str, container: str) -> bytes:
-        return self._call("GET", self._path("pods", f"/{pod}/log"), {"container": container})
+        return self._call("GET", self._path("pods", f"/{pod}/log"), {"container": container}, patience=15)
 
     @contextlib.contextmanager
     def watch(self, kind: str, selector: str, version: str) -> Iterator[Iterator[Object]]:

@@ -126,12 +126,22 @@ class Flight:
         if what_runs(spec) != what_runs(task.template["spec"]):
             return Broken("the cluster ran another image or command than was asked for, as an admission hook may")
         try:
-            log = self.api.log(ended.pod["metadata"]["name"], TESTED)
+            log = self._log(ended.pod["metadata"]["name"])
         except RefusedError as error:
             return Broken(f"the pod's log can't be read: {error.why}")
         if log.startswith((b"unable to retrieve container logs", b"failed to try resolving symlinks")):
             return Broken(f"the pod's log can't be read: {log[:200].decode(errors='replace')}")
         return Output(log, ended.ending, spec.get("nodeName", ""))
+
+    def _log(self, pod: str) -> bytes:
+        """It is the server that answers for a node which is away, and only the server is worth a long wait."""
+        with contextlib.suppress(AwayError):
+            return self.api.log(pod, TESTED)
+        self.api.list("jobs", limit="1")
+        try:
+            return self.api.log(pod, TESTED)
+        except AwayError as error:
+            raise RefusedError(500, error.what, error.why) from error
 
     def _overdue(self, uid: str, flying: _Flying, now: Waiting) -> Broken | None:
         """A running Job has deadlines of its own, which the cluster keeps."""

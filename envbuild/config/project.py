@@ -96,6 +96,9 @@ def load_project(path: Path, ignored: Collection[str] = ()) -> Project:
         pypi_only=file.solve.pypi_only,
         axes=known.axes,
     )
+    selectors = {(str(it), it.gpus or 1, frozenset(it.node_selector)) for it in context.targets}
+    if len({key[:2] for key in selectors}) < len(selectors):
+        raise InputError(f"{path} has targets that differ only in their node-selector", hint="give each a name")
     catalog = Catalog([_fact(table, path, known) for table in file.fact], recipes=known.recipes)
     waivers = [Waiver(when(it), frozenset(it.checks), it.reason, it.until) for it in file.gate.waive]
     gate = GateSettings(file.gate.slowdown, tuple(waivers))

@@ -127,7 +127,7 @@ def _mistakes(file: RecipeFile, path: Path) -> Iterator[str]:
     first = file.release[0]
     if first.cuda is None and (first.cudnn or file.libraries):
         yield "it names cudnn or libraries, but no cuda"
-    if not (file.adapter or any(check.name != "versions" for check in file.check)):
+    if not (file.adapter or any(check.name not in ("versions", "cpu-only") for check in file.check)):
         yield "nothing would show that it works; give it an [adapter] or a [[check]]"
     taken = [*_THE_SUITES, *((*_THE_ADAPTERS, *file.adapter.checks) if file.adapter else ())]
     for check in file.check:

@@ -14,7 +14,7 @@ from envbuild.pipeline import Options, build_matrix
 from envbuild.progress import Progress
 from envbuild.records import Row, StoredTarget, merge, read_rows
 from envbuild.results import Outcome
-from envbuild.shards import Shard, StoredShard, gaps_in, read_shard, split
+from envbuild.shards import Shard, StoredShard, gaps_in, read_shards, split
 from envbuild.solver.model import Cell, Target
 from envbuild.workspace import Workspace
 
@@ -57,7 +57,7 @@ class Gate:
         """Judge what the shards of this very gate found, and build nothing."""
         pairs = [pair for candidate in candidates for pair in self._pairs(candidate)]
         whole = self.workspace.split_of(pair.cell for pair in pairs)
-        own = [path for path in paths if (shard := read_shard(path)) and shard.split == whole]
+        own = [path for path in paths if {shard.split for shard in read_shards(path)} == {whole}]
         others = [f"{path} is not a shard of this gate, matrix and lock" for path in paths if path not in own]
         found = {row.id: row for row in merge(row for path in own for row in read_rows(path))}
         self.rows = {pair.cell.id: found.get(pair.cell.id) or Outcome(pair.cell).row for pair in pairs}

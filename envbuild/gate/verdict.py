@@ -85,23 +85,24 @@ class Rules:
         earlier = baseline.passes(self.level, target) if baseline else []
         if not earlier and not failed_before:
             return "no-evidence", f"the baseline has no {self.level} run{where} to compare with"
-        pairs = [(old, new) for old in earlier for new in runs if _comparable(old, new)]
-        if worse := [said for old, new in pairs for said in self._worse(old, new)]:
+        pairs = [(old, new, name) for old in earlier for new in runs for name in _comparable(old, new)]
+        if worse := [said for pair in pairs for said in self._worse(*pair)]:
             return "regression", worse[0]
         if failed_before:
             return "pass", "the baseline failed"
         return "pass", "training was not compared, as the data differs" if any(
-            map(_training, runs)
+            map(_trainings, runs)
         ) and not pairs else ""
 
-    def _worse(self, old: Run, new: Run) -> Iterator[str]:
-        before, after = _training(old), _training(new)
+    def _worse(self, old: Run, new: Run, name: str) -> Iterator[str]:
+        before, after = _trainings(old)[name], _trainings(new)[name]
+        whose = f"in {name.partition('/')[0]}, " * ("/" in name)
         variance = sum(it["accuracy"] * (1 - it["accuracy"]) / it.get("held_out", 1000) for it in (before, after))
         if before["accuracy"] - after["accuracy"] > NOISE * math.sqrt(variance):
-            yield f"accuracy fell from {before['accuracy']:.0%} to {after['accuracy']:.0%}"
+            yield f"{whose}accuracy fell from {before['accuracy']:.0%} to {after['accuracy']:.0%}"
         if new.gpu and new.gpu == old.gpu and after["step_seconds"] > before["step_seconds"] * self.settings.slowdown:
             times = f"{after['step_seconds'] * 1000:.2f} ms, up from {before['step_seconds'] * 1000:.2f} ms"
-            yield f"a training step on the {new.gpu} takes {times}"
+            yield f"{whose}a training step on the {new.gpu} takes {times}"
 
     def _waiver(self, row: Row, checks: Collection[str]) -> Waiver | None:
         version, cuda, cudnn, python = row.order
@@ -144,11 +145,19 @@ def _runs_for(row: Row, target: StoredTarget | None) -> list[Run]:
     return [run for run in runs if run.capability not in elsewhere]
 
 
-def _training(run: Run) -> dict[str, Any]:
-    found = (check.data for check in run.checks if check.name == "cifar10")
-    return next((data for data in found if {"accuracy", "step_seconds"} <= set(data)), {})
+def _trainings(run: Run) -> dict[str, dict[str, Any]]:
+    """By check, as a second framework has its own. A recipe's command may report figures of any kind."""
+
+    def has_figures(data: dict[str, Any]) -> bool:
+        figures = [data.get("accuracy"), data.get("step_seconds"), data.get("held_out", 1000)]
+        return all(isinstance(it, int | float) for it in figures) and 0 <= data["accuracy"] <= 1 <= (figures[2] or 0)
+
+    return {it.name: it.data for it in run.checks if it.name.rpartition("/")[2] == "cifar10" and has_figures(it.data)}
 
 
-def _comparable(old: Run, new: Run) -> bool:
-    before, after = _training(old), _training(new)
-    return bool(before and after) and all(before.get(key) == after.get(key) for key in ("kind", "images", "epochs"))
+def _comparable(old: Run, new: Run) -> list[str]:
+    before, after = _trainings(old), _trainings(new)
+    keys = "kind", "images", "epochs"
+    return [
+        name for name in after if name in before and all(before[name].get(it) == after[name].get(it) for it in keys)
+    ]

@@ -29,7 +29,7 @@ from envbuild.records import StoredTarget
 from envbuild.release.staging import staged_manifest
 from envbuild.solver.model import Cell, Target
 from envbuild.suite.cifar import Dataset
-from envbuild.suite.placement import why_cpu_only
+from envbuild.suite.placement import lacks_multi_gpu, why_cpu_only
 from envbuild.suite.plan import Plan, subject_of
 from envbuild.suite.runner import concluded, run_from_log
 
@@ -101,8 +101,12 @@ class Fleet:
         if plan.device.kind == "cpu":
             return [_Trial(cell, None, plan)]
         targets = [it for it in cell.serves if not self.options.targets or str(it) in self.options.targets]
+        if (alone := lacks_multi_gpu(cell)) and any((it.gpus or 1) > 1 for it in targets):
+            self.progress.say(f"{cell.id}: testing on one GPU, because its recipe has no multi-gpu check")
         return [
-            _Trial(cell, target, replace(plan, device=Device("gpu", asked=(target and target.gpus) or 1)))
+            _Trial(
+                cell, target, replace(plan, device=Device("gpu", asked=1 if alone or not target else target.gpus or 1))
+            )
             for target in ({(str(it), it.gpus): it for it in targets}.values() if cell.serves else [None])
         ]
 

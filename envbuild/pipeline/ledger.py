@@ -54,7 +54,11 @@ class Ledger:
         outcome = Outcome(cell, overruled=self.workspace.overruled(cell))
         if stored and not cell.reasons and (standard := self.standard(cell)):
             targets = {None, *(StoredTarget(**target.json()).label for target in cell.serves)}
-            runs = tuple(it for it in stored.runs if it.standard == standard and (it.gpu or it.target in targets))
+            runs = tuple(
+                run if run.target in targets else run.model_copy(update={"target": None})
+                for run in stored.runs
+                if run.standard == standard and (run.gpu or run.target in targets)
+            )
             if runs or self._is_present_image(cell, stored):
                 return replace(self._described(outcome), runs=runs, image=stored.image, staged=stored.staged)
         return outcome

@@ -26,6 +26,12 @@ def why_cpu_only(cell: Cell) -> str | None:
     return None
 
 
+def lacks_multi_gpu(cell: Cell) -> bool:
+    """Such a cell is tested on one GPU, so that its certificate claims no more."""
+    recipes = [it.framework.recipe for it in cell.chosen.builds if it.framework.recipe and it.framework.uses_cuda]
+    return any("multi-gpu" not in (*it.adapter_checks, *(command.name for command in it.commands)) for it in recipes)
+
+
 def place(cell: Cell, device: Device, project: Project) -> tuple[Device, str | None]:
     """The device for this cell, with a word for the user where that isn't simply what the host has."""
     if device.kind == "gpu" and (why := why_cpu_only(cell)):
@@ -42,6 +48,8 @@ def place(cell: Cell, device: Device, project: Project) -> tuple[Device, str | N
     if objections and cell.serves:
         why = f"it is for other machines: {objections[0]}"
         return Device(why=why), f"testing on the CPU, because {why}"
+    if device.count > 1 and lacks_multi_gpu(cell):
+        return device.first(1), "testing on one GPU, because its recipe has no multi-gpu check"
     wanted = max((target.gpus or 0 for target in alike), default=0)
     if wanted > device.count:
         return device, f"a target asks for {wanted} GPUs, and this run covers {device.count}"

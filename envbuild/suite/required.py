@@ -95,7 +95,13 @@ def planned_checks(subject: Subject, device: DeviceKind) -> list[str]:
         left_out.add("architectures")
     if device == "cpu" and "cpu-stand-in" in facts:
         left_out.update(name for name, kind in BUILT_IN.items() if kind.computes)
-    names = [name for name, kind in BUILT_IN.items() if name not in left_out and kind.only in (None, device)]
+    # A command runs on both devices unless it says otherwise, or is itself about the device.
+    anywhere = {command.name for command in subject.commands} - {"gpu-visible", "cpu-only"}
+    names = [
+        name
+        for name, kind in BUILT_IN.items()
+        if name in anywhere or (name not in left_out and kind.only in (None, device))
+    ]
     names += [
         *(name for name, _, _ in subject.probes),
         *(it.name for it in subject.commands if it.name not in BUILT_IN),

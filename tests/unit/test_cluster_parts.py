@@ -158,6 +158,15 @@ def test_a_run_for_one_target_replaces_none_for_another():
     unnamed = Run(config_digest=passed.config_digest, device="gpu", target="T4")
     assert still_standing([unnamed], passed, passed.config_digest) == [unnamed] and unnamed.status == "failed"
     assert still_standing([unnamed], run_on("T4", target="T4"), passed.config_digest) == []
+    evicted = unnamed.model_copy(update={"error": "evicted"})
+    assert still_standing([passed, unnamed], evicted, passed.config_digest) == [passed, unnamed]
+    failed = run_on("A100", failing=["conv"], target="A100")
+    assert still_standing([failed], run_on("A100"), passed.config_digest) == []  # a local run on the same hardware
+
+
+def test_two_pools_of_one_model_need_names(envbuild):
+    write_matrix('matrix.framework = "torch"\ntarget = [{gpu = "T4", node-selector.pool = "a"}, {gpu = "T4"}]')
+    assert "give each a name" in envbuild("matrix", code=2).err
 
 
 def test_what_is_missing_is_told_before_any_work(envbuild, monkeypatch):

@@ -8,13 +8,16 @@ import pytest
 from envbuild.config.project import load_project
 from envbuild.device import Device
 from envbuild.engine import Ending
-from envbuild.evidence import Check, Run
+from envbuild.evidence import Check, Run, joined
+from envbuild.gate.settings import GateSettings
+from envbuild.gate.verdict import Rules
 from envbuild.host import HostGpu
 from envbuild.solver.matrix import solve_matrix
 from envbuild.suite.placement import place
 from envbuild.suite.plan import Plan, standard_of, subject_of
 from envbuild.suite.verdict import make_run
 from tests.support.command import write_matrix
+from tests.support.evidence import row_of, run_on
 
 VISIBLE = '[[check]]\nname = "gpu-visible"\ncommand = "a"\n'
 NUMERICAL = '[[check]]\nname = "sums"\ncommand = "b"\nnumerical = true\n'
@@ -89,3 +92,24 @@ def test_a_change_to_a_recipes_checks_is_another_standard():
     ]
     Path("c.py").write_text("2")
     assert len({*found, standard(script)}) == 5
+
+
+def test_a_recipe_with_no_multi_gpu_check_certifies_one_gpu(monkeypatch):
+    monkeypatch.setitem(globals(), "GPU", Device("gpu", route="runtime", gpus=GPU.gpus * 2))
+    several = VISIBLE + NUMERICAL + VISIBLE.replace("gpu-visible", "multi-gpu")
+    assert [plan_for().device.count, plan_for(several).device.count] == [1, 2]
+    two = {**SEEN, "gpus": SEEN["gpus"] * 2}
+    assert run(plan_for(placed=False), "gpu-visible", data=two).status == "verified"
+    assert run(plan_for(several), "gpu-visible", data=two).status == "certified"
+
+
+def test_a_command_runs_on_the_cpu_whatever_it_is_called():
+    assert "float16" in plan_for(NUMERICAL.replace("sums", "float16")).checks
+
+
+@pytest.mark.parametrize(("accuracy", "verdict"), [(0.4, "pass"), (0.21, "regression"), (38, "pass"), ("high", "pass")])
+def test_the_gate_compares_a_second_frameworks_training_where_it_has_figures(accuracy, verdict):
+    def row(accuracy):
+        return row_of([joined({"torch": run_on(), "jax": run_on(accuracy=accuracy)})])
+
+    assert Rules("verified", GateSettings(), None).judge(row(accuracy), row(0.4), None).verdict == verdict

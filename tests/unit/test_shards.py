@@ -6,10 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envbuild.catalog import Catalog
-from envbuild.shards import split
+from envbuild.shards import Shard, split
 from envbuild.solver.matrix import Axes, Matrix, solve_matrix
 from envbuild.solver.search import Context, Solver
 from envbuild.solver.spec import parse_framework
+from envbuild.workspace import Workspace
 from tests.support.command import write_matrix
 from tests.support.evidence import row_of, run_on
 
@@ -83,3 +84,14 @@ def test_report_publish_and_gate_notice_a_gap(envbuild, third, words):
     said = envbuild("gate", "--cudnn", "9.13", "--level", "verified", *baseline, "--results", files[0], code=1).text
     assert words in said and "is not a shard of this gate" in said
     envbuild("report", shard(1), shard(2), shard(3))
+    envbuild("report", "merged.json", shard(3), code=1 if third and "whole" in third else 0)
+
+
+def test_shards_of_other_checks_or_steps_do_not_belong_together(tmp_path):
+    def whole(**texts):
+        for name in ("check.py", "kernel.cu"):
+            (tmp_path / name).write_text(texts.get(name.partition(".")[0], ""))
+        own = 'image = {files = "kernel.cu", step.run = "make"}\nsmoke.check = {name = "mine", script = "check.py"}'
+        return Workspace(write_matrix(f'matrix.framework = "torch"\n{own}', tmp_path), shard=Shard(1, 2)).stored_shard()
+
+    assert len({whole(), whole(), whole(check="1"), whole(kernel="1")}) == 3
