@@ -75,8 +75,27 @@ class Question:
     specs: Sequence[str]
     glibc: Ver
     constraints: Sequence[str] = ()
-    omitted: Sequence[str] = ()  # packages that count as installed
+    omitted: Sequence[str] = ()  # packages that nothing is taken to depend on
     cuda: str = ""
+
+
+class _Without:
+    """The channel, as it would be if no package depended on the omitted ones."""
+
+    def __init__(self, omitted: Sequence[str]) -> None:
+        self._omitted = {name.lower() for name in omitted}
+
+    def package_names(self, platform: rattler.Subdir) -> list[str]:
+        return []  # asked only for a pattern of names
+
+    async def fetch_package_records(
+        self, platform: rattler.Subdir, name: rattler.PackageName
+    ) -> list[rattler.RepoDataRecord]:
+        listed = await _gateway().query([channel_url()], [platform], [name.normalized], recursive=False)
+        records = [record for records in listed for record in records]
+        for record in records:
+            record.depends = [it for it in record.depends if re.split(r"[^\w.-]", it)[0] not in self._omitted]
+        return records
 
 
 def python_spec(python: Ver) -> str:
@@ -98,13 +117,14 @@ def solve(question: Question, preferred: Sequence[LockedFile] = ()) -> list[Lock
     given = {"__glibc": dotted(question.glibc), "__linux": "4.18", "__unix": "0", "__cuda": question.cuda}
     machine = [
         rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0"))
-        for name, version in {**given, **dict.fromkeys(question.omitted, "0")}.items()
+        for name, version in given.items()
         if version
     ]
     specs, constraints = list(map(_spec, question.specs)), list(map(_spec, question.constraints))
 
     async def solving() -> list[rattler.RepoDataRecord]:
-        sources, filenames = [channel_url()], {file.filename for file in preferred}
+        sources: list[Any] = [_Without(question.omitted) if question.omitted else channel_url()]
+        filenames = {file.filename for file in preferred}
         names = [file.name for file in preferred]
         listed = await _gateway().query(sources, _PLATFORMS, names, recursive=False) if preferred else []
         kept = [record for records in listed for record in records if record.file_name in filenames]

@@ -13,6 +13,7 @@ from envbuild.cluster.client import Api
 from envbuild.cluster.flight import Flight, Task
 from envbuild.cluster.manifest import _template
 from envbuild.cluster.settings import ClusterSettings
+from envbuild.cluster.state import Broken
 from envbuild.files import canonical_json
 from envbuild.net.registry import MANIFEST, Manifest
 from envbuild.progress import Progress
@@ -244,8 +245,8 @@ def test_200_jobs_keep_to_the_limit_and_are_watched(build, registry, cluster):
     def task(number):
         template = _template(cell["staged"], "", "", 0, None, [], settings)
         del template["spec"]["initContainers"]
-        template["spec"]["containers"][0]["command"] = ["echo", str(number)]
-        return Task("cell", str(number), template, lambda output: said.update({number: output.log}), str(number))
+        template["spec"]["containers"][0].update(command=["echo", str(number)], volumeMounts=[])
+        return Task("cell", str(number), template, lambda output: said.update({number: output}), str(number))
 
     cluster.requests()
     flight, began = Flight(Api(None, None), "many", settings, Progress()), time.monotonic()
@@ -257,6 +258,7 @@ def test_200_jobs_keep_to_the_limit_and_are_watched(build, registry, cluster):
         peak = max(peak, present)
     counts = Counter(" ".join(request[:3]).strip() for request in asked)
     print(f"200 Jobs took {seconds:.0f} s, at most {peak} at once: {dict(counts)}")
-    assert said == {number: f"{number}\n".encode() for number in range(200)} and peak == 12
+    assert [it for it in said.values() if isinstance(it, Broken)] == [] and peak == 12
+    assert {number: it.log for number, it in said.items()} == {it: f"{it}\n".encode() for it in range(200)}
     assert [counts.pop(kind) for kind in ("create jobs", "get pods log", "delete jobs")] == [200] * 3
     assert counts["watch jobs"] and counts["watch pods"] and counts.total() < 20
