@@ -66,6 +66,6 @@ def test_apptainer_builds_it_and_the_suite_passes_there(
     if published:
         envbuild("publish", repo, "--level", "verified")
     call("apptainer", "build", "--no-https", "--sandbox", "image", export("apptainer", *options))
-    inside = "apptainer", "exec", "--cleanenv", "--bind", f"{adapter.parents[1]}:/smoke", "image", "python"
+    inside = "apptainer", "exec", "--userns", "--cleanenv", "--bind", f"{adapter.parents[1]}:/smoke", "image", "python"
     assert "imported True" in call(*inside, "-c", SHOW)
     assert '"status": "pass"' in call(*inside, "/smoke", "--device", "cpu", "--check", "libraries", "--check", "conv")

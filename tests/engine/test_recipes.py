@@ -70,7 +70,7 @@ def project(matrix):
 def test_the_first_that_passes_is_built_from_its_sources_and_published(envbuild, project, build, engine, repo):
     project(archive("a.tgz", {"top/file": "packed"}) + repository(), '["0", "1", "3", "2"]')
     said = build("--first", "--publish", repo, "--level", "verified")
-    statuses = {"tool-py3.12-level0": "rejected", CELL(1): "planned", CELL(3): "failed", CELL(2): "verified"}
+    statuses = {CELL(0): "rejected", CELL(1): "planned", CELL(3): "failed", CELL(2): "verified"}
     assert (said.statuses, said.json["first"]) == (statuses, CELL(2))
     script = "cd /opt/tool; cat note packed/file cloned/file; [ ! -e /etc/issue ];"
     script += "env -i $(which python) -c 'import os; print(os.environ[\"MODE\"])'"
