@@ -58,8 +58,8 @@ def engine_line(envbuild):
     return envbuild("doctor", "--json", code=None).json["items"][0]
 
 
-def build_and_publish(envbuild, matrix, build, engine, repo, refusal=""):
-    """Publishes from the cache, and through the engine unless that ends in `refusal`. Returns what the build said."""
+def build_and_publish(envbuild, matrix, build, engine, repo):
+    """Publishes from the cache, and through the engine. Returns what the build said."""
     matrix(f'[[image.step]]\nrun = "echo {repo} >/opt/made"')
     (cell,) = (said := build()).cells.values()
     assert cell["status"] == "verified" and engine.client.images.get(cell["image"]) and engine.scaffolding() == []
@@ -67,8 +67,7 @@ def build_and_publish(envbuild, matrix, build, engine, repo, refusal=""):
     envbuild("publish", repo, *VERIFIED)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ENVBUILD_CACHE", os.path.abspath("empty"))
-        pushed = envbuild("publish", f"{repo}-again", *VERIFIED, code=3 if refusal else 0)
-        assert "through the engine" in pushed.err and refusal in pushed.text
+        assert "through the engine" in envbuild("publish", f"{repo}-again", *VERIFIED).err
     engine.client.images.remove(engine.client.images.get(cell["image"]).id, force=True)
     pulled = envbuild("pull", repo, *VERIFIED).json
     again = envbuild("smoke", pulled["reference"], "--device", "cpu", "--json").run
@@ -125,7 +124,7 @@ def test_podman_is_not_taken_to_offer_a_gpu(envbuild, build, podman):
 
 @pytest.mark.heavy
 def test_the_whole_job_on_podman(envbuild, matrix, build, podman, repo, tmp_path, monkeypatch):
-    build_and_publish(envbuild, matrix, build, podman, repo, "HTTP response to HTTPS client")  # it pushes by TLS alone
+    build_and_publish(envbuild, matrix, build, podman, repo)
     matrix('dockerfile = "RUN echo links: $(grep -o [a-z0-9]*: /proc/net/dev) >/opt/links"')
     (cell,) = build("--offline").cells.values()
     assert Engine().output(Launch(cell["image"], ["cat", "/opt/links"])) == (0, "links: lo:\n")

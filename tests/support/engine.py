@@ -218,14 +218,14 @@ def private_podman(programs, registry):
     engine, config = PrivateEngine(folder), folder / ".config/containers"
     config.mkdir(parents=True)
     shutil.copy(programs.parent / "etc/containers/policy.json", config)
-    (config / "registries.conf").write_text(f'[[registry]]\nlocation = "{registry}"\ninsecure = true\n')
+    registries = programs.parent / "etc/containers/registries.conf"  # conda-forge's build reads no other
+    registries.write_text(f'[[registry]]\nlocation = "{registry}"\ninsecure = true\n')
     (config / "containers.conf").write_text(
         '[containers]\nnetns = "host"\ndefault_ulimits = ["nofile=1024:1024", "nproc=4096:4096"]\n'
         '[engine]\ncgroup_manager = "cgroupfs"\nevents_logger = "file"\nlock_type = "file"\nruntime = "runc"\n'
         f'helper_binaries_dir = ["{programs.parent}/lib/podman"]\n'
     )
     command = [*AS_ROOT, "env", f"HOME={folder}", f"CONTAINERS_CONF={config}/containers.conf"]
-    command += [f"CONTAINERS_REGISTRIES_CONF={config}/registries.conf"]
     command += [f"PATH={programs}:{os.environ['PATH']}:/usr/sbin:/sbin", "podman", "--storage-driver=overlay"]
     command += [f"--{it}={folder}/{it}" for it in ("root", "runroot", "tmpdir", "network-config-dir")]
     try:
