@@ -13,6 +13,7 @@ from typing import Any, Iterator, NoReturn
 from smoke import driver, process
 from smoke.outcome import Failed, Passed, Unavailable
 from smoke.plan import Plan
+from smoke.relay import Relay
 
 
 def run(name: str, plan: Plan) -> Passed:
@@ -50,21 +51,22 @@ def report(name: str, plan: Plan, variables: dict[str, str] | None = None) -> Pa
     check = plan.commands[name]
     command = check.command or [*process.python(), check.script or ""]
     environment = {**os.environ, "ENVBUILD_DEVICE": plan.device, "ENVBUILD_CHECK": name, **(variables or {})}
-    try:
-        child = subprocess.Popen(command, cwd=check.cwd, env=environment, stdout=subprocess.PIPE)
-    except OSError as error:
-        raise Failed(f"The command could not start: {error}.") from None
     lines = []
-    with child:
-        for raw in child.stdout or ():
-            text = raw.decode(errors="replace")
-            print(text, end="", file=sys.stderr, flush=True)
-            lines += _parse(text)
+    with Relay() as errors:
+        try:
+            child = subprocess.Popen(command, cwd=check.cwd, env=environment, stdout=subprocess.PIPE, stderr=errors.fd)
+        except OSError as error:
+            raise Failed(f"The command could not start: {error}.") from None
+        with child:
+            for raw in child.stdout or ():
+                text = raw.decode(errors="replace")
+                print(text, end="", file=sys.stderr, flush=True)
+                lines += _parse(text)
     for line in lines:
         if line["status"] == "fail":
             raise Failed(_detail(line, name), line["data"], line["device"])
     if child.returncode:
-        raise Failed(f"The command {process.how_it_ended(child.returncode)}.")
+        raise Failed(f"The command {process.how_it_ended(child.returncode)}.{errors.last_words()}")
     own = [line for line in lines if line["name"] == name]
     if not own:
         raise Failed(f'The command printed no line such as {{"name": "{name}", "status": "pass"}}.')

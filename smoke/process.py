@@ -41,6 +41,7 @@ class Child:
         leader: bool,
         cwd: str | None = None,
         pass_fds: Sequence[int] = (),
+        log: int = 2,
     ) -> None:
         self._leader = leader
         self._process = subprocess.Popen(
@@ -48,7 +49,8 @@ class Child:
             env=environment,
             cwd=cwd,
             stdin=subprocess.DEVNULL,
-            stdout=2,
+            stdout=log,
+            stderr=log,
             pass_fds=pass_fds,
             start_new_session=leader,
         )

@@ -19,6 +19,7 @@ from smoke.checks import CHECKS
 from smoke.outcome import record
 from smoke.plan import Plan, UserCheck
 from smoke.process import Child
+from smoke.relay import Relay
 
 
 def run(plan: Plan, scratch: str) -> Iterator[dict[str, Any]]:
@@ -105,11 +106,14 @@ def _await_result(name: str, child: Child, pipe: int, seconds: float) -> dict[st
 def _run_user_check(check: UserCheck, default_seconds: float, environment: Mapping[str, str]) -> dict[str, Any]:
     command = check.command or [*process.python(), os.path.abspath(check.script or "")]
     seconds = check.timeout or default_seconds
-    try:
-        child = Child(command, environment, leader=True, cwd=check.cwd)
-    except OSError as error:
-        return record(check.name, "fail", f"The command could not start: {error}.", None, {})
-    with child:
-        in_time = child.wait(seconds)
-        words, data = child.ending() if in_time else child.time_out(seconds)
-    return record(check.name, "pass" if in_time and child.code == 0 else "fail", f"The command {words}.", None, data)
+    with Relay() as relay:
+        try:
+            child = Child(command, environment, leader=True, cwd=check.cwd, log=relay.fd)
+        except OSError as error:
+            return record(check.name, "fail", f"The command could not start: {error}.", None, {})
+        with child:
+            in_time = child.wait(seconds)
+            words, data = child.ending() if in_time else child.time_out(seconds)
+    if in_time and child.code == 0:
+        return record(check.name, "pass", f"The command {words}.", None, data)
+    return record(check.name, "fail", f"The command {words}.{relay.last_words()}", None, data)

@@ -86,6 +86,8 @@ class Learner:
         if "plugin" in framework.data and not main:
             return None
         parts = dict(_parts(version, split, may_lag="plugin" in framework.data))
+        if not parts and any(earlier < version for listing in split.values() for earlier in listing):
+            return None  # its plugins aren't out yet
         compiled = [wheel for _, wheels in parts.values() for wheel in wheels] or list(main)
         known = self.known["releases"].get(framework.name, {}).get(str(version), {})
         pythons = _pythons(compiled) or known.get("pythons") or _pythons(_oldest(split))

@@ -32,7 +32,7 @@ def report(
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="Default: .envbuild/report.html; the others go to stdout."),
     ] = None,
-    repository: Annotated[str | None, text("--repository", "REPO", "Show pull commands for this repository.")] = None,
+    repository: Annotated[str | None, text("--repository", "REPO", "Put pull commands for it in the page.")] = None,
     partial: shared.Partial = False,
     json: shared.Json = False,
 ) -> None:

@@ -67,7 +67,7 @@ def show_summary(workspace: Workspace, options: Options, summary: Summary) -> No
         if checks:
             say(f"{name} ran a stand-in for {', '.join(checks)}; the results say which.")
     if staged := [it.staged.partition("@")[0] for it in outcomes if it.staged]:
-        say(f"{plural(len(staged), 'image')} staged in {', '.join(dict.fromkeys(staged))}.")
+        say(f"{', '.join(dict.fromkeys(staged))} holds {plural(len(staged), 'staged image')}.")
     if summary.dropped:
         say(f"{plural(len(summary.dropped), 'image')} dropped from the engine, to keep to the budget.")
     if options.publish:

@@ -76,6 +76,8 @@ def load_project(path: Path, ignored: Collection[str] = ()) -> Project:
     if not os.path.lexists(path):
         raise InputError(f"there is no {path}", hint="`envbuild init` writes one, and -f names another")
     document, text = read_toml(path, schema.FORMAT)
+    if "release" in document and "matrix" not in document:
+        raise InputError(f"{path} is a recipe, not a matrix file", hint="name a matrix file that has it in `recipes`")
     known, rules = _vocabulary(document, text, path)
     file = validated(schema.MatrixFile, document, text, path, known)
 

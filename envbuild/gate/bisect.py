@@ -143,7 +143,7 @@ class Bisection:
         exact = [place for place, release in enumerate(releases) if Version(release) == wanted]
         if found := exact or [place for place, release in enumerate(releases) if release.startswith(f"{text}.")]:
             return found[-1]
-        why = f"those for this cell run from {releases[0]} to {releases[-1]}" if releases else "there is none at all"
+        why = f"those for this cell run from {releases[0]} to {releases[-1]}" if releases else "no release suits it"
         raise InputError(f"there is no {self.subject} {typed} for {self.cell.id}", why)
 
     def _workspace_with(self, release: str) -> Workspace:

@@ -42,7 +42,8 @@ def read_gate(path: Path) -> GateReport | None:
 
 def summary(tried: Sequence[Tried], code: int) -> str:
     counts = Counter(finding.verdict for it in tried for finding in it.findings)
-    tally = ", ".join(f"{count} {word}" for word, count in counts.items())
+    nouns = ("regression", "error")
+    tally = ", ".join(f"{count} {word}{'s' * (count > 1 and word in nouns)}" for word, count in counts.items())
     if not tried:
         return "nothing is newer than the matrix."
     if set(counts) - {"not-yet-supported", "drops-target"}:

@@ -176,6 +176,7 @@ class Registry:
         """Raises for an error status, unless it is in `also`."""
         url, host = httpx.URL(f"{self.reference.api}/").join(path), self.reference.host
         own = url.netloc == httpx.URL(self.reference.api).netloc
+        named = self.name if self.name.startswith(host) else f"{self.name} on {host}"
 
         def send() -> httpx.Response:
             sent = {**(headers or {}), **(self._authorization if own else {})}
@@ -183,14 +184,14 @@ class Registry:
             raise_if_transient(response)
             return response
 
-        response = self.http.retrying(self.name, send, 3, "reach")
+        response = self.http.retrying(named, send, 3, "reach")
         if (
             response.status_code == 401
             and own
             and (login := self._answer(response.headers.get("WWW-Authenticate", "")))
         ):
             self._authorization = {"Authorization": login}
-            response = self.http.retrying(self.name, send, 3, "reach")
+            response = self.http.retrying(named, send, 3, "reach")
         if response.is_error and response.status_code not in also:
             what = f"can't {'read' if method in ('GET', 'HEAD') else 'write to'} {self.name}"
             if response.status_code in (401, 403):

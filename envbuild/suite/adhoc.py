@@ -88,8 +88,8 @@ def _described(name: str, claims: Mapping[str, str], wish: Wish) -> Subject | No
         return None
     if cell is None:
         if framework not in frameworks():
-            hint = "pass -f with the matrix file that has this cell"
-            raise InputError(f"{name} is {claims['cell']}", "its checks are in its recipe", hint)
+            hint = f"pass -f with the matrix file that has {claims['cell']}"
+            raise InputError(f"{name} can't be tested by itself", "its checks are in its recipe", hint)
         return None
     subject = subject_of(cell, wish.settings)
     if not (subject.framework.recipe or cell.axes or subject.binaries or subject.nvcc):
@@ -117,7 +117,8 @@ def _pulled(engine: Engine, name: str, progress: Progress) -> ImageInfo:
     except MachineError as error:
         if re.search("manifest unknown|not found|does not exist|invalid reference", error.why):
             raise InputError(f"there is no image {name}", error.why, "`docker images` lists the local ones") from None
-        raise
+        hint = error.hint or "`docker images` lists the local ones"
+        raise MachineError(f"{name} is not a local image, and can't be pulled", error.why, hint) from error
     return engine.existing(name)
 
 

@@ -149,7 +149,12 @@ def concluded(run: Run, log: IO[bytes], start: int = 0) -> Run:
     findings = []
     if run.status in ("failed", "error"):
         log.seek(start)
-        findings = [it for it in diagnose(log) if it.cause != "harmless"]
+        anyway = [f"With an empty environment, {check.name} fails" for check in run.failures]  # so that is no cause
+        findings = [
+            it
+            for it in diagnose(log)
+            if it.cause != "harmless" and not (it.cause == "environment" and any(text in it.line for text in anyway))
+        ]
         log.seek(0, os.SEEK_END)
     log.flush()
     now = datetime.datetime.now(datetime.timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -8,6 +8,7 @@ import importlib.util
 import inspect
 import os
 import re
+import socket
 import sys
 from pathlib import Path
 from typing import Any, Callable, Sequence
@@ -189,6 +190,10 @@ class Jax(Adapter):
 
     def join(self, peers: Peers) -> str | None:
         if self.device == "cpu":
+            try:
+                socket.getaddrinfo(socket.gethostname(), None)
+            except OSError:
+                return "this host's name doesn't resolve, and JAX's Gloo crashes without that"
             if "jax_cpu_collectives_implementation" in jax.config.values:
                 jax.config.update("jax_cpu_collectives_implementation", "gloo")
             elif "jax_cpu_enable_gloo_collectives" in jax.config.values:

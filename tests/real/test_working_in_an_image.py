@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from tests.support.engine import run
@@ -48,3 +50,11 @@ def test_any_uid_can_train_and_install_whatever_its_home_holds(cells, tmp_path):
 def test_installing_torchvision_leaves_the_cells_cudnn(changed, smoke):
     script = "cd /; pip install torchvision; pip check; python -c 'import torchvision.ops'"
     assert smoke(changed("torch", script, user="4321"), code=0).run["status"] == "verified"
+
+
+def test_the_suite_alone_does_not_crash_jax_on_a_host_whose_name_does_not_resolve(cells):
+    volumes = [f"{Path(__file__).parents[2] / 'smoke'}:/smoke:ro"]
+    said = run(
+        cells["jax"]["image"], "python /smoke --device cpu --check multi-gpu", hostname="nameless", volumes=volumes
+    )
+    assert "name doesn't resolve" in said

@@ -34,7 +34,8 @@ def test_a_sound_framework_passes_everything_on_the_cpu(suite):
 
 
 def test_a_sound_framework_passes_everything_with_a_mock_driver(gpu_suite):
-    run = gpu_suite.run(*CHECKS, device="gpu", cifar10=SMALL)
+    of_any_cell = [name for name in CHECKS if ":" not in name]
+    run = gpu_suite.run(*of_any_cell, device="gpu", cifar10=SMALL)
     assert (run.code, run.others()) == (0, {"cpu-only": "skip"})
     assert {result["device"] for result in run.results} == {"gpu", None}
 
@@ -133,7 +134,7 @@ def test_user_checks(suite):
     (suite.root / "mine.py").write_text("import os; print(os.environ['ENVBUILD_DEVICE'], 'in', os.getcwd())")
     checks = [
         {"name": "script", "script": "mine.py", "cwd": "elsewhere"},
-        {"name": "exit", "command": ["sh", "-c", "exit 3"]},
+        {"name": "exit", "command": ["sh", "-c", "seq 99999; echo no pytest >&2; sleep 99 & exit 3"]},
         {"name": "crash", "command": ["sh", "-c", "kill -FPE $$"]},
         {"name": "hang", "command": ["sleep", "99"], "timeout": 0.2},
         {"name": "absent", "command": ["./absent"]},
@@ -142,7 +143,7 @@ def test_user_checks(suite):
     run = suite.run("conv", "script", "exit", "crash", "hang", "absent", "matmul", user_checks=checks)
     assert set(run.others()) == {"exit", "crash", "hang", "absent"}
     assert f"cpu in {suite.root / 'elsewhere'}" in run.log
-    assert "code 3" in run.failure("exit")
+    assert run.failure("exit").endswith("code 3. Its last line was: no pytest") and "99999\nno pytest" in run.log
     assert run["crash"]["data"]["signal"] == "SIGFPE"
     assert run["hang"]["data"]["timeout"] is True
     assert "could not start" in run.failure("absent")

@@ -25,6 +25,18 @@ def test_update_learns_a_release_from_metadata_alone(envbuild, index, new_torch)
     assert envbuild("catalog", "update", "--json").json["changes"] == []
 
 
+def test_a_jax_is_learned_only_once_its_plugin_is_out(envbuild, index):
+    def add_plugin(version, python):
+        tag = f"{python}-{python}-manylinux_2_28_x86_64"
+        index.add("jax-cuda12-plugin", version, requires=["nvidia-cuda-runtime-cu12>=12.1"], tag=tag)
+
+    add_plugin("0.50.0", "cp39")
+    index.add("jax", "0.50.1")
+    assert "jax 0.50.1" not in envbuild("catalog", "update", "--dry-run").out
+    add_plugin("0.50.1", "cp314")
+    assert "+ jax 0.50.1: Python 3.14" in envbuild("catalog", "update", "--dry-run").out
+
+
 def test_an_update_that_fails_writes_nothing(envbuild, index, new_torch):
     for name in index.files:
         index.faults[name] = [503] * 20

@@ -1,5 +1,6 @@
 """What it takes for a recipe, or a pair, to certify."""
 
+import io
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ from envbuild.host import HostGpu
 from envbuild.solver.matrix import solve_matrix
 from envbuild.suite.placement import place
 from envbuild.suite.plan import Plan, standard_of, subject_of
+from envbuild.suite.runner import concluded
 from envbuild.suite.verdict import make_run
 from tests.support.command import write_matrix
 from tests.support.evidence import row_of, run_on
@@ -113,3 +115,10 @@ def test_the_gate_compares_a_second_frameworks_training_where_it_has_figures(acc
         return row_of([joined({"torch": run_on(), "jax": run_on(accuracy=accuracy)})])
 
     assert Rules("verified", GateSettings(), None).judge(row(accuracy), row(0.4), None).verdict == verdict
+
+
+@pytest.mark.parametrize(("failing", "blamed"), [(["clean-env"], True), (["clean-env", "matmul"], False)])
+def test_the_environment_is_not_blamed_for_a_check_that_fails_anyway(failing, blamed):
+    log = io.BytesIO(b"smoke: fail clean-env: With an empty environment, matmul fails: TypeError\n")
+    run = Run(device="cpu", checks=[Check(name=name, status="fail") for name in failing])
+    assert ("environment" in [it.cause for it in concluded(run, log).diagnosis]) == blamed

@@ -112,6 +112,11 @@ def test_a_mistake_in_a_recipe_is_named(envbuild, old, new, words):
     assert words in said and "recipe.toml" in said
 
 
+def test_a_recipe_is_not_taken_for_a_matrix_file(envbuild):
+    project('framework = "old"', OLD)
+    assert "is a recipe, not a matrix file" in envbuild("matrix", "-f", "recipe.toml", code=2).err
+
+
 def test_an_axis_of_ones_own_has_rules_conditions_and_a_place_in_every_grid(envbuild):
     write_matrix("""
         matrix.framework = "torch==2.8.0"
