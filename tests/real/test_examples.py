@@ -22,6 +22,7 @@ def example(build, tmp_path):
 @pytest.mark.parametrize(
     ("name", "count", "checks"),
     [
+        ("minimal", 1, "versions matmul"),
         ("theano", 1, "compile conv pooling cifar10 language-model device-setting clean-env"),
         ("caffe", 1, "conv pooling cifar10 shared-device cpu-only"),
         ("cuda-mpi", 2, "devel:nvcc two-ranks architectures axis:mpi"),
@@ -50,4 +51,4 @@ def test_theano_with_no_headers_is_said_not_to_have_cudnn(example, tmp_path):
 
 def test_a_built_in_framework_takes_an_old_cuda_from_conda_forge(build):
     matrix = 'matrix.framework = "tensorflow==2.10.1"\ntarget = [{gpu = "K80"}]\nimage.base = "bootstrap:bookworm"'
-    assert build(matrix).statuses == {"tensorflow2.10.1-cu11.2-cudnn8.1.0-py3.10": "verified"}
+    assert build(matrix).statuses == {"tensorflow2.10.1-cu11.2-cudnn8.1-py3.10": "verified"}

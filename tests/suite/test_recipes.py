@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -49,7 +50,8 @@ def test_a_command_passes_with_its_own_line_among_any_other_output(suite):
     [
         ("true", "printed no line"),
         (line(name="another"), "printed no line"),
-        (f"{line()} exit 3", "exited with code 3"),
+        (f"{line()} echo why >&2; exit 3", "exited with code 3. Its last line was: why"),
+        (f"({line()}) >&2", "printed no line"),
         (f"{line()} kill -FPE $$", "killed by SIGFPE"),
         (f"{line()} sleep 60", "timed out after 2 s"),
         (line() + line("fail", detail="rank 1"), "rank 1"),
@@ -107,6 +109,11 @@ def test_an_adapter_gets_the_suites_own_checks(adapter):
     assert set(adapter(*checks[3:], text=wrong).others()) == set(checks[3:])
     assert "cuDNN 9.10.2 is loaded" in adapter("versions", expect={"cudnn": "9.13"}).failure("versions")
     assert "0 subclasses" in adapter("versions", text="").failure("versions")
+
+
+def test_the_minimal_example_serves_its_check(adapter):
+    text = (Path(__file__).parents[2] / "examples/minimal/adapter.py").read_text()
+    assert adapter("matmul", "cpu-only", text=text).others() == {}
 
 
 def test_each_named_binary_has_to_be_there_and_serve_the_targets(suite):
