@@ -73,7 +73,8 @@ def adapter(isolated, engine, mocks, tmp_path_factory, monkeypatch):
 def matrix(envbuild):
     def write(more="", cudnn='"auto"', base="bootstrap:bookworm"):
         axes = f'framework = "torch==2.8.0"\ncuda = "12.8"\npython = "3.12"\ncudnn = {cudnn}'
-        write_matrix(f'[matrix]\n{axes}\n[image]\nbase = "{base}"\ncompilers = false\n{more}')
+        smoke = "" if "[smoke]" in more else "[smoke]\ncifar10-images = 2000\n"  # enough for the mock to learn
+        write_matrix(f'[matrix]\n{axes}\n{smoke}[image]\nbase = "{base}"\ncompilers = false\n{more}')
 
     write()
     return write

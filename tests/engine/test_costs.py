@@ -20,7 +20,6 @@ from tests.support.registry import derive
 
 pytestmark = [pytest.mark.engine, pytest.mark.network]
 CELL = "torch2.8.0-cu12.8-cudnn{}-py3.12".format
-QUICK = "[smoke]\ncifar10-images = 2000"
 PUBLISHED = ["--level", "verified"]
 
 
@@ -55,7 +54,7 @@ def test_another_cudnn_costs_that_cudnn(matrix, build, engine, mocks, repo, monk
 
 def test_a_dry_run_changes_nothing_and_foretells_the_run(envbuild, matrix, build, engine, mocks):
     filename = mocks.add("dry", "1.0", {"dry.py": ""})
-    matrix(f'packages = ["dry"]\n{QUICK}')
+    matrix('packages = ["dry"]')
     images = set(engine.client.api.images(quiet=True))
     plan = build("--dry-run").json["dry_run"]
     assert [path.name for path in Path().iterdir()] == ["matrix.toml"]
@@ -71,7 +70,7 @@ def test_a_dry_run_changes_nothing_and_foretells_the_run(envbuild, matrix, build
 
 def test_offline_works_from_the_cache_and_names_what_it_lacks(matrix, build, engine, mocks, monkeypatch):
     filename = mocks.add("stocked", "1.0", {"stocked.py": ""})
-    matrix(f'packages = ["stocked"]\n{QUICK}')
+    matrix('packages = ["stocked"]')
     assert "locking needs the network" in build("--offline", code=3).err
     (cell,) = build("--no-smoke").cells.values()
     engine.remove_cells()
@@ -87,11 +86,12 @@ def test_offline_works_from_the_cache_and_names_what_it_lacks(matrix, build, eng
     assert filename in build("--offline", "--dry-run", code=3).json["dry_run"]["obstacle"]
 
 
+@pytest.mark.heavy
 def test_a_matrix_larger_than_its_budget_is_published_in_batches(
     envbuild, start, matrix, build, engine, mocks, repo, monkeypatch
 ):
     filename = mocks.add("bulky", "1.0", {"bulky.bin": random.Random(0).randbytes(9_000_000)})
-    matrix(f'[[override]]\ncudnn = "9.10"\npackages = ["bulky"]\n{QUICK}', cudnn='["auto", "9.13"]')
+    matrix('[[override]]\ncudnn = "9.10"\npackages = ["bulky"]', cudnn='["auto", "9.13"]')
     engine.remove_cells()
     assert "alone needs about" in build("--disk-budget", "100m", code=2).err
     alone = build("--dry-run", "--only", CELL("9.10.2")).json["dry_run"]["disk_bytes"]
@@ -113,7 +113,7 @@ def test_a_matrix_larger_than_its_budget_is_published_in_batches(
 
 def test_publishing_falls_back_on_the_engine_and_never_on_a_rebuild(envbuild, matrix, build, engine, mocks, repo):
     filename = mocks.add("fleeting", "1.0", {"fleeting.py": ""})
-    matrix(f'packages = ["fleeting"]\n{QUICK}')
+    matrix('packages = ["fleeting"]')
     build()
     with (cache_dir() / "files" / mocks.sha256(filename)).open("ab") as file:
         file.write(b"rot")
@@ -167,8 +167,7 @@ def test_prune_removes_only_what_envbuild_made(envbuild, matrix, build, engine, 
     engine.client.images.remove("envbuild:known-good")
 
 
-def test_prune_keeps_off_a_cache_that_is_in_use(envbuild, matrix, start):
-    matrix(QUICK)
+def test_prune_keeps_off_a_cache_that_is_in_use(envbuild, start):
     process = start("matrix", "--build", "--device", "cpu", "--rerun").until("test ")
     assert "another envbuild is using" in envbuild("prune", "--all", code=3).err
     process.end(0)

@@ -36,7 +36,7 @@ def repository(tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("form", ["wheel", "git"])
+@pytest.mark.parametrize("form", ["wheel", pytest.param("git", marks=pytest.mark.heavy)])
 def test_an_installed_envbuild_runs_the_main_job(matrix, adapter, repository, tmp_path, monkeypatch, form):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     source = f"git+file://{repository}"

@@ -69,7 +69,7 @@ class Trial:
 
 @pytest.fixture
 def trial(matrix, start, engine, repo):
-    matrix("[smoke]\ncifar10-images = 2000", cudnn='["auto", "9.12"]')
+    matrix(cudnn='["auto", "9.12"]')
     trial = Trial(start, engine, f"{repo}-hurt")
     if not UNHURT:
         start(*BUILD, "--no-smoke").end(0)
