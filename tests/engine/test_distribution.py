@@ -52,6 +52,7 @@ def test_an_installed_envbuild_runs_the_main_job(matrix, adapter, repository, tm
     assert cell["status"] == "verified"
 
 
+@pytest.mark.heavy
 def test_the_standalone_dockerfile_installs_the_same_files(envbuild, matrix, build, engine, mocks):
     matrix(cudnn='"9.13"')
     (cell,) = build().cells.values()

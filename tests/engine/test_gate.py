@@ -109,6 +109,7 @@ def test_the_action_fails_on_a_runner_that_has_lost_its_gpu(matrix, tmp_path):
             assert done.returncode == 3 and b"can't give a container the GPU" in done.stderr
 
 
+@pytest.mark.heavy
 def test_bisect_finds_the_first_bad_release_and_steps_round_a_broken_wheel(envbuild, matrix, build, mocks, engine):
     for minor in range(8):
         mocks.add("helper", f"1.{minor}", {"helper.py": f"assert {minor} < 3"}, ["numpy<0"] * (minor == 4))
