@@ -90,6 +90,7 @@ def test_offline_works_from_the_cache_and_names_what_it_lacks(matrix, build, eng
 def test_a_matrix_larger_than_its_budget_is_published_in_batches(
     envbuild, start, matrix, build, engine, mocks, repo, monkeypatch
 ):
+    build("--no-smoke")  # a base that came halfway through would shrink the estimate, and leave one batch
     filename = mocks.add("bulky", "1.0", {"bulky.bin": random.Random(0).randbytes(9_000_000)})
     matrix('[[override]]\ncudnn = "9.10"\npackages = ["bulky"]', cudnn='["auto", "9.13"]')
     engine.remove_cells()
