@@ -1,6 +1,7 @@
 """The TensorFlow, CuPy and ONNX Runtime adapters on their real CUDA wheels, on the CPU."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -46,7 +47,13 @@ class TestTensorFlow:
 
     def test_a_good_installation_passes(self, suite):
         expect = {"framework": "2.21.0", "cuda": "12.8", "cudnn": "9"}
-        assert suite.run(*default_checks("cpu"), "float16", "bfloat16", expect=expect, targets=["8.9"]).others() == {}
+        assert suite.run(*default_checks("cpu"), "float16", expect=expect, targets=["8.9"]).others() == {}
+
+    @pytest.mark.skipif("avx512f" not in Path("/proc/cpuinfo").read_text(), reason="needs AVX-512")
+    def test_bfloat16_passes(self, suite):
+        """A GPU's check. On a CPU only oneDNN's kernels are exact enough, and older CPUs don't get them unasked."""
+        suite.environment.update(TF_ENABLE_ONEDNN_OPTS="1")
+        assert suite.run("bfloat16").others() == {}
 
     def test_this_release_does_not_find_cusolver_by_itself(self, suite):
         assert "libcusolver.so.11" in suite.run("clean-env").failure("clean-env")
