@@ -49,9 +49,10 @@ class TestTensorFlow:
         expect = {"framework": "2.21.0", "cuda": "12.8", "cudnn": "9"}
         assert suite.run(*default_checks("cpu"), "float16", expect=expect, targets=["8.9"]).others() == {}
 
-    @pytest.mark.skipif("avx512f" not in Path("/proc/cpuinfo").read_text(), reason="needs AVX-512")
     def test_bfloat16_passes(self, suite):
         """A GPU's check. On a CPU only oneDNN's kernels are exact enough, and older CPUs don't get them unasked."""
+        if "avx512f" not in Path("/proc/cpuinfo").read_text():
+            pytest.skip("needs AVX-512")
         suite.environment.update(TF_ENABLE_ONEDNN_OPTS="1")
         assert suite.run("bfloat16").others() == {}
 
