@@ -10,6 +10,8 @@ from pydantic import BaseModel, ConfigDict, computed_field
 Status = Literal["rejected", "planned", "error", "failed", "verified", "certified"]
 DeviceKind = Literal["cpu", "gpu"]
 DataKind = Literal["official", "unofficial", "generated"]
+# Why a run no longer counts: the suite, the cell's settings or its image has changed, or a later run disagrees.
+Outdated = Literal["suite", "settings", "image", "rerun"]
 # No plan of the host's leaves these out, so a record without them proves nothing.
 _ALWAYS_REQUIRED = {"versions", "libraries"}
 _NUMERICAL = ("conv", "pooling", "cifar10")
@@ -51,6 +53,7 @@ class Run(Record):
     driver: str | None = None
     target: str | None = None  # for which a cluster was asked to run it
     cifar10: DataKind | None = None
+    cifar10_id: str | None = None  # a hash of that data
     checks: tuple[Check, ...] = ()
     numerical: tuple[str, ...] | None = None  # a recipe's checks that take the place of conv, pooling and cifar10
     error: str | None = None  # how the machine got in the way
@@ -61,6 +64,7 @@ class Run(Record):
     suite: str | None = None  # a fingerprint of the suite's code
     standard: str | None = None  # of the image's recipe and of what was asked of it, on any device
     inputs: str | None = None  # of all that went into this run; it is repeated once that differs
+    outdated: Outdated | None = None  # set only among a cell's outdated runs, which never give it a status
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -103,27 +107,6 @@ def cell_status(runs: Iterable[Run]) -> Status:
     statuses = {run.status for run in runs}
     ranking: tuple[Status, ...] = ("failed", "certified", "verified", "error")
     return next((status for status in ranking if status in statuses), "planned")
-
-
-def still_standing(earlier: Iterable[Run], run: Run, image: str | None, any_driver: bool = False) -> list[Run]:
-    """The runs that a new one doesn't replace. Those of another image go, and so do those with no image or GPU.
-
-    An error undoes no failure. What a cluster found for one target stays, whatever it finds for another.
-    """
-
-    def replaces(old: Run) -> bool:
-        same_place = old.place[:3] == run.place[:3] if any_driver else old.place == run.place
-        weaker = (old.status, run.status) == ("certified", "verified")
-        return same_place and not weaker and run.status != "error"
-
-    def stands(old: Run) -> bool:
-        if old.config_digest and old.status == "failed" and run.status == "error":
-            return True
-        if old.target not in (None, run.target) and (run.target or not old.gpu):
-            return True
-        return bool(old.config_digest and not old.error and (old.gpu or old.device == "cpu") and not replaces(old))
-
-    return [it for it in earlier if image in (None, it.config_digest) and stands(it)]
 
 
 def joined(runs: Mapping[str, Run]) -> Run:

@@ -141,6 +141,7 @@ class Row(Record):
     staged: str | None = None
     lock: Contents | None = None
     runs: tuple[Run, ...] = ()
+    outdated_runs: tuple[Run, ...] = ()
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -177,13 +178,17 @@ class Row(Record):
         return [target.name for target in self.targets if target.served and not self.passes(level, target)]
 
 
-def read_rows(path: Path, hint: str = "name a file that `envbuild matrix --build` wrote") -> list[Row]:
+def read_rows(
+    path: Path, hint: str = "name a file that `envbuild matrix --build` wrote", section: str = "cells"
+) -> list[Row]:
+    """Read the cells of a results file, or those of one of its optional sections."""
     try:
         document = json.loads(path.read_bytes())
         if document["format"] != FORMAT:
             why = f"this envbuild reads format {FORMAT}"
             raise InputError(f"{path} has format {document['format']}", why, "upgrade envbuild")
-        return list(map(Row.model_validate, document["cells"]))
+        rows = document["cells"] if section == "cells" else document.get(section, ())
+        return list(map(Row.model_validate, rows))
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"{path} is damaged", f"{'.'.join(map(str, first['loc']))}: {first['msg']}", hint) from None
@@ -207,6 +212,7 @@ def _merged(rows: Sequence[Row]) -> Row:
     return rows[-1].model_copy(
         update={
             "runs": tuple({run.model_dump_json(): run for row in rows for run in row.runs}.values()),
+            "outdated_runs": tuple({run.model_dump_json(): run for row in rows for run in row.outdated_runs}.values()),
             "targets": tuple(targets.values()),
             "ignored_rules": tuple(dict.fromkeys(reason for row in rows for reason in row.ignored_rules)),
             "staged": next((row.staged for row in reversed(rows) if row.staged), None),

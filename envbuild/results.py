@@ -25,6 +25,7 @@ class Outcome:
     staged: str | None = None  # where a registry has the image, by digest
     contents: Contents | None = None
     architectures: tuple[str, ...] = ()
+    outdated_runs: tuple[Run, ...] = ()
 
     @property
     def status(self) -> Status:
@@ -37,6 +38,7 @@ class Outcome:
             row["certified"] = row["served"] and any(map(StoredTarget(**row).is_covered_by, certified))
         document["status"], document["image"] = self.status, self.image
         document["runs"] = [run.model_dump(mode="json") for run in self.runs]
+        document["outdated_runs"] = [run.model_dump(mode="json") for run in self.outdated_runs]
         document["ignored_rules"] = [reason.json() for reason in self.overruled]
         if self.image and self.contents:
             document["staged"], document["architectures"] = self.staged, list(self.architectures)
@@ -54,10 +56,19 @@ def results_document(outcomes: Sequence[Outcome], shard: StoredShard | None = No
 
 
 def read_results(path: Path) -> Mapping[str, Row]:
-    """By cell id. A file that can't be read is an error, so that it is never written over."""
+    """Return every stored cell by its id, with those that have left the matrix.
+
+    A file that can't be read is an error, so that it is never written over.
+    """
+    if not path.exists():
+        return {}
     hint = "move it away to start afresh, or name another with --results"
-    return {row.id: row for row in read_rows(path, hint)} if path.exists() else {}
+    return {row.id: row for section in ("former_cells", "cells") for row in read_rows(path, hint, section)}
 
 
-def write_results(path: Path, outcomes: Sequence[Outcome], shard: StoredShard | None) -> None:
-    write_text(path, json.dumps(results_document(outcomes, shard), indent=1) + "\n")
+def write_results(path: Path, outcomes: Sequence[Outcome], shard: StoredShard | None, former: Sequence[Row]) -> None:
+    """Write the matrix's cells, and apart from them the `former` cells, which it no longer has."""
+    document = results_document(outcomes, shard)
+    if former:
+        document["former_cells"] = [row.model_dump(mode="json") for row in former]
+    write_text(path, json.dumps(document, indent=1) + "\n")

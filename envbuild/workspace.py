@@ -98,6 +98,11 @@ class Workspace:
         """The selected cells that nothing rejects."""
         return [cell for cell in self.selected if not cell.reasons]
 
+    @property
+    def has_work(self) -> bool:
+        """Tell whether this shard, or any other, has a cell to build."""
+        return not all(cell.reasons for cell in self.matched)
+
     def split_of(self, cells: Iterable[Cell]) -> str:
         """Shards belong together if they agree on this."""
         from envbuild.images.additions import additions_of

@@ -162,7 +162,7 @@ def _build(workspace: Workspace, options: Options, json: bool) -> int:
     refused = any(entry.refusal for entry in summary.published)
     if summary.first:
         return MACHINE if any(it.error for it in summary.attempts) else NEGATIVE if refused else 0
-    return exit_code(statuses) or (NEGATIVE if refused or _is_empty(workspace) else 0)
+    return exit_code(statuses) or (NEGATIVE if refused or not workspace.has_work else 0)
 
 
 def _forecast(workspace: Workspace, options: Options, json: bool) -> int:
@@ -177,18 +177,13 @@ def _forecast(workspace: Workspace, options: Options, json: bool) -> int:
         emit({**results_document(outcomes), "dry_run": plan})
     else:
         show_forecast(plan)
-    return MACHINE if plan["obstacle"] else NEGATIVE if _is_empty(workspace) else 0
-
-
-def _is_empty(workspace: Workspace) -> bool:
-    """A shard with nothing to build is no fault, if another has something."""
-    return all(cell.reasons for cell in workspace.matched)
+    return MACHINE if plan["obstacle"] else 0 if workspace.has_work else NEGATIVE
 
 
 def _show_jobs(workspace: Workspace, count: int | None) -> None:
     from envbuild.shards import MOST, Shard
 
-    if _is_empty(workspace):
+    if not workspace.has_work:
         raise EnvbuildError("there is nothing to build", "every cell is rejected", "`envbuild matrix` says why")
     parts, allowed = workspace.parts(count or MOST, none_empty=True), {cell.id for cell in workspace.allowed}
     jobs = []

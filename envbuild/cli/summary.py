@@ -11,7 +11,7 @@ from envbuild.cli.release import show_published
 from envbuild.cli.runs import show_trouble, why_uncertified
 from envbuild.files import human_size
 from envbuild.pipeline import Options, Summary
-from envbuild.report import tally, where
+from envbuild.report import outdated_notes, tally, where
 from envbuild.workspace import Workspace
 
 
@@ -58,6 +58,9 @@ def show_summary(workspace: Workspace, options: Options, summary: Summary) -> No
         why = why_uncertified(summary.device, summary.dataset, [run for it in verified for run in it.runs])
         start = f"{plural(len(verified), 'cell')} fell short of certified" if certified else "Nothing was certified"
         say(f"{start}: {why if verified and why else 'no cell passed on a GPU'}.")
+    for outcome in outcomes:
+        for note in outdated_notes(outcome.runs, outcome.outdated_runs) if outcome.status != "rejected" else ():
+            say(f"{outcome.cell.id}: {note}")
     passed = [it for it in outcomes if it.status in ("certified", "verified")]
     stand_ins: dict[str, dict[str, str]] = {}
     for outcome in passed:

@@ -51,7 +51,8 @@ def build_matrix(workspace: Workspace, options: Options, progress: Progress) -> 
             return {**runs, **(fleet.runs if fleet else {})}
 
         first, runs = _first(workspace.allowed, work, setup) if options.first else (None, work(workspace.allowed))
-        ledger.write()
+        if workspace.has_work or not ledger.path.exists():  # a matrix with nothing to build is most likely mistyped
+            ledger.write()
         outcomes = [ledger.outcomes[cell.id] for cell in workspace.selected]
         whole = [it for it in outcomes if it.runs and not any(run.error for run in runs.get(it.cell.id, ()))]
         rows = [it.row for it in whole if not options.first or (first and it.cell.id == first.id)]

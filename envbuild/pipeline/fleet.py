@@ -21,7 +21,7 @@ from envbuild.evidence import Run
 from envbuild.files import fingerprint
 from envbuild.images.builder import recipe_of
 from envbuild.net.registry import Manifest, Registry
-from envbuild.pipeline.ledger import Ledger, log_name
+from envbuild.pipeline.ledger import Ledger
 from envbuild.pipeline.options import Options
 from envbuild.pipeline.steps import described, may_be_the_hosts_doing
 from envbuild.progress import Progress
@@ -172,7 +172,7 @@ class Fleet:
         run = run.model_copy(
             update={"target": trial.target and StoredTarget(**trial.target.json()).label, "inputs": inputs}
         )
-        path = draft.replace(self.logs / log_name(cell, run))
+        path = draft.replace(self.ledger.log_path(cell, run, self.logs))
         run = run.model_copy(update={"log": str(path), "standard": self.ledger.standard(cell)})
         self.ledger.record(cell, self.ledger.outcomes[cell.id].image, trial.config_digest, run)
         self.runs.setdefault(cell.id, []).append(run)

@@ -19,7 +19,6 @@ from envbuild.lock.file import python_of
 from envbuild.net.fetch import Fetcher
 from envbuild.pipeline.budget import Budget
 from envbuild.pipeline.lanes import Lanes
-from envbuild.pipeline.ledger import log_name
 from envbuild.pipeline.steps import Attempt, Steps
 from envbuild.pipeline.survey import Survey
 from envbuild.solver.model import Cell, glibc_of
@@ -143,7 +142,7 @@ class Job:
         cell, run = attempt.cell, attempt.run
         is_new = run is not None and not run.log
         if run and is_new:
-            log = attempt.draft.replace(self.logs / log_name(cell, run))
+            log = attempt.draft.replace(self.ledger.log_path(cell, run, self.logs))
             run = run.model_copy(update={"log": str(log), "standard": self.ledger.standard(cell)})
         else:
             attempt.draft.unlink()

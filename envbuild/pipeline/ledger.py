@@ -2,31 +2,39 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 from pathlib import Path
 
-from envbuild.evidence import Run, still_standing
+from envbuild.evidence import Run
 from envbuild.files import fingerprint
-from envbuild.images.builder import find_cell_blueprint, recipe_of
+from envbuild.history import History
+from envbuild.images.builder import REPOSITORY, find_cell_blueprint, recipe_of
 from envbuild.images.render import parent_of
 from envbuild.lock.state import is_current, needs_digest
 from envbuild.records import Contents, Row, StoredFile, StoredSource, StoredTarget
 from envbuild.results import Outcome, read_results, write_results
 from envbuild.solver.model import Cell
 from envbuild.solver.supply import is_compiled_for
+from envbuild.suite import plan as suite_plan
 from envbuild.suite.plan import Plan, standard_of, subject_of
 from envbuild.versions import dotted
 from envbuild.workspace import Workspace
 
 
 class Ledger:
-    def __init__(self, workspace: Workspace, path: Path, rerun: bool) -> None:
+    def __init__(self, workspace: Workspace, path: Path, rerun: bool, repository: str = REPOSITORY) -> None:
+        """`repository` is the name under which the engine has the cells' images."""
         self.workspace, self.path, self.rerun = workspace, path, rerun
         self.project, self.lock, self.solver = workspace.project, workspace.lock, workspace.project.solver()
+        self._repository = repository
         self._standards: dict[str, str | None] = {}
         self._shard = workspace.stored_shard()
         stored = read_results(path)
         self.outcomes = {cell.id: self._carried_over(cell, stored.get(cell.id)) for cell in workspace.cells}
+        self._former = [
+            row for row in stored.values() if row.id not in self.outcomes and (row.runs or row.outdated_runs)
+        ]
 
     def standard(self, cell: Cell) -> str | None:
         """Of the image's recipe and of what is asked of it."""
@@ -50,17 +58,19 @@ class Ledger:
         return next((it for it in runs if it.inputs == inputs and it.log and not it.error), None)
 
     def _carried_over(self, cell: Cell, stored: Row | None) -> Outcome:
-        """Earlier runs count for as long as the recipe and what is asked of it stay the same."""
+        """Return the cell with its stored runs. Those count for as long as its standard stays the same."""
         outcome = Outcome(cell, overruled=self.workspace.overruled(cell))
-        if stored and not cell.reasons and (standard := self.standard(cell)):
-            targets = {None, *(StoredTarget(**target.json()).label for target in cell.serves)}
-            runs = tuple(
-                run if run.target in targets else run.model_copy(update={"target": None})
-                for run in stored.runs
-                if run.standard == standard and (run.gpu or run.target in targets)
-            )
-            if runs or self._is_present_image(cell, stored):
-                return replace(self._described(outcome), runs=runs, image=stored.image, staged=stored.staged)
+        if stored is None:
+            return outcome
+        standard = None if cell.reasons else self.standard(cell)
+        history = History(stored.runs, stored.outdated_runs).for_standard(standard, suite_plan.suite_version())
+        history = _for_targets(history, cell)
+        outcome = replace(outcome, runs=history.current, outdated_runs=history.outdated)
+        digest = next((run.config_digest for run in history.current if run.config_digest), None)
+        if digest and digest != stored.config_digest:  # an edit was undone, and an earlier image is the cell's again
+            return replace(self._described(outcome), image=f"{self._repository}:{cell.id}-{digest[7:19]}")
+        if history.current or (standard and self._is_present_image(cell, stored)):
+            return replace(self._described(outcome), image=stored.image, staged=stored.staged)
         return outcome
 
     def _is_present_image(self, cell: Cell, stored: Row) -> bool:
@@ -83,16 +93,31 @@ class Ledger:
         return replace(outcome, contents=Contents(base=base, files=files, sources=sources), architectures=architectures)
 
     def record(self, cell: Cell, image: str | None, config_digest: str | None, run: Run | None) -> None:
-        """With no run, only the image is new. With no image, the run says why."""
+        """Record a cell's image, a run, or both. Where there is no image, the run says why."""
         outcome = self.outcomes[cell.id]
-        if run is None:
-            runs = [it for it in outcome.runs if it.config_digest == config_digest and not it.error]
-        else:
-            runs = still_standing(outcome.runs, run, config_digest, self.rerun)
-        image = image or (outcome.image if runs else None)
-        outcome = self._described(outcome) if config_digest else outcome
+        history = self._history_with(cell, config_digest, run)
+        if image is None and any(kept.config_digest for kept in history.current):
+            image = outcome.image
         staged = outcome.staged if image == outcome.image else None
-        self._set(replace(outcome, image=image, runs=(*runs, *filter(None, [run])), staged=staged))
+        outcome = self._described(outcome) if config_digest else outcome
+        self._set(replace(outcome, image=image, runs=history.current, outdated_runs=history.outdated, staged=staged))
+
+    def _history_with(self, cell: Cell, config_digest: str | None, run: Run | None) -> History:
+        outcome = self.outcomes[cell.id]
+        history = History(outcome.runs, outcome.outdated_runs)
+        if config_digest:
+            history = history.for_image(config_digest, self.standard(cell))
+        if run is None or run in history.current:
+            return history.without_faults()
+        return history.with_run(run, any_driver=self.rerun)
+
+    def log_path(self, cell: Cell, run: Run, folder: Path) -> Path:
+        """Return a path for a new run's log that is not the log of any run which will be kept."""
+        history = self._history_with(cell, run.config_digest, run)
+        taken = {Path(kept.log).name for kept in (*history.current, *history.outdated) if kept.log}
+        stem = _log_stem(cell, run)
+        names = itertools.chain([f"{stem}.log"], (f"{stem}.{number}.log" for number in itertools.count(2)))
+        return folder / next(name for name in names if name not in taken)
 
     def record_staged(self, cell: Cell, reference: str | None) -> None:
         self._set(replace(self.outcomes[cell.id], staged=reference))
@@ -103,10 +128,20 @@ class Ledger:
             self.write()
 
     def write(self) -> None:
-        write_results(self.path, list(self.outcomes.values()), self._shard)
+        write_results(self.path, list(self.outcomes.values()), self._shard, self._former)
 
 
-def log_name(cell: Cell, run: Run) -> str:
+def _for_targets(history: History, cell: Cell) -> History:
+    """Adjust the runs that a cluster made for a target which the cell no longer has."""
+    targets = {None, *(StoredTarget(**target.json()).label for target in cell.serves)}
+    for run in history.current:
+        if run.target not in targets and not run.gpu:  # nothing tells what hardware it ran on
+            history = history.without(run, "settings")
+    current = (run if run.target in targets else run.model_copy(update={"target": None}) for run in history.current)
+    return History(tuple(current), history.outdated)
+
+
+def _log_stem(cell: Cell, run: Run) -> str:
     where = "".join(filter(str.isalnum, run.target or run.gpu or run.device)).lower()[:60]
     where += f"-{run.driver}" if run.driver and run.driver.replace(".", "").isdigit() else ""
-    return f"{cell.id}.{where}{f'-x{run.gpu_count}' * (run.gpu_count > 1)}{'.error' * (run.status == 'error')}.log"
+    return f"{cell.id}.{where}{f'-x{run.gpu_count}' * (run.gpu_count > 1)}{'.error' * (run.status == 'error')}"

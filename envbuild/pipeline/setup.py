@@ -87,7 +87,7 @@ def set_up(workspace: Workspace, options: Options, progress: Progress, dry: bool
         workspace.update_lock(progress, options.locked, save=not dry)
         publisher = Publisher(published, options.level, cosign, progress, store) if published else None
         ledger, logs = (
-            Ledger(workspace, path, options.rerun),
+            Ledger(workspace, path, options.rerun, options.repository),
             (path.parent if options.results else project.state) / "logs",
         )
         job = fleet = None

@@ -30,7 +30,8 @@ class RefusedError(EnvbuildError):
 def predicate(row: Row, level: Level) -> dict[str, Any]:
     """Only the runs that passed, and nothing of the machines' folders."""
     runs = tuple(run.model_copy(update={"log": None}) for run in row.passes("verified"))
-    cell = row.model_copy(update={"runs": runs}).model_dump(mode="json", exclude={"image", "staged", "reasons"})
+    left_out = {"image", "staged", "reasons", "outdated_runs"}
+    cell = row.model_copy(update={"runs": runs}).model_dump(mode="json", exclude=left_out)
     return {"format": FORMAT, "envbuild": __version__, "level": level, "config_digest": row.config_digest, "cell": cell}
 
 

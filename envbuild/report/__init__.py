@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from envbuild.evidence import Run, Status
+from envbuild.history import is_at_least_as_strong
 from envbuild.records import Row
 from envbuild.versions import ver
 
@@ -40,6 +41,25 @@ def where(run: Run) -> str:
         if run.gpu
         else f"a GPU run{f' for {run.target}' * bool(run.target)}"
     )
+
+
+_CHANGES = {
+    "suite": "the smoke suite has changed",
+    "settings": "the cell's packages, settings or checks have changed",
+    "image": "the image was built anew",
+}
+
+
+def outdated_notes(runs: Sequence[Run], outdated_runs: Sequence[Run]) -> list[str]:
+    """Name each pass that no longer counts and that no present run makes up for."""
+    notes = [
+        f"its {old.status} run on {where(old)} is kept but no longer counts, as {_CHANGES[old.outdated]}."
+        for old in outdated_runs
+        if old.outdated in _CHANGES
+        and old.status != "failed"
+        and not any(is_at_least_as_strong(run, old) for run in runs)
+    ]
+    return list(dict.fromkeys(notes))
 
 
 def axes_text(axes: Mapping[str, str | None]) -> str:

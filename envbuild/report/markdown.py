@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from envbuild.gate.document import GateReport
 from envbuild.records import Row
-from envbuild.report import Grid, label_of, tally, where
+from envbuild.report import Grid, label_of, outdated_notes, tally, where
 
 
 def _text(text: str | None) -> str:
@@ -50,6 +50,9 @@ def _cell_lines(rows: Sequence[Row]) -> list[str]:
                 lines += [f"- {_text(it.name)}: {_text(it.detail)}" for it in run.failures] or [f"- {_text(run.error)}"]
                 lines += [f"- **Cause:** {_text(it.explanation)} **Fix:** {_text(it.fix)}" for it in run.diagnosis[:1]]
                 lines.append("")
+    outdated = [f"{row.id}: {note}" for row in rows for note in outdated_notes(row.runs, row.outdated_runs)]
+    if outdated:
+        lines += ["### Outdated runs", "", *(f"- {_text(note)}" for note in outdated), ""]
     notes = [f"{row.id} ignores the rule {reason.rule}" for row in rows for reason in row.ignored_rules]
     notes += dict.fromkeys(reason.message for row in rows for reason in row.reasons)
     if notes:

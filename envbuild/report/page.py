@@ -14,7 +14,7 @@ from envbuild.evidence import Run
 from envbuild.gate.document import GateReport
 from envbuild.records import Row
 from envbuild.release.tags import immutable_tag
-from envbuild.report import LABELS, Grid, label_of, tally, where
+from envbuild.report import LABELS, Grid, label_of, outdated_notes, tally, where
 
 _FIRST = ("failed", "error", "certified", "verified", "planned", "rejected")
 
@@ -39,6 +39,7 @@ def page(rows: Sequence[Row], gates: Sequence[GateReport], repository: str | Non
         statuses=[status for status in LABELS if any(row.status == status for row in rows)],
         label=lambda row: label_of(row.status, row.runs),
         where=where,
+        outdated_notes=outdated_notes,
         command=command,
         curve=_curve,
         version=__version__,

@@ -67,6 +67,7 @@ def _of_one_framework(plan: Plan, reports: Sequence[Check], ending: Ending, conf
         config_digest=config_digest,
         device=plan.device.kind,
         cifar10=plan.dataset.kind,
+        cifar10_id=plan.dataset.id,
         checks=tuple(checks),
         error=f"the suite was stopped from outside: it {_how(ending)}" if stopped else None,
         stand_ins=stand_ins,
