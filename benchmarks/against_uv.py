@@ -72,7 +72,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     catalog, http = Catalog(), Http()
-    resolver = WheelResolver(catalog, Uv(http, Path.cwd()), Store(http))
+    resolver = WheelResolver(catalog, Uv(http, Path.cwd()), Store(http), Context())
     cells, misses = sample(catalog, options.cells, options.seed), 0
     with ThreadPoolExecutor(4) as pool:
         for cell, said in zip(cells, pool.map(lambda cell: disagreement(cell, resolver), cells), strict=True):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 NEGATIVE = 1
 BAD_INPUT = 2
@@ -13,12 +13,36 @@ MACHINE = 3
 INTERRUPTED = 130
 
 _USERINFO = re.compile(r"(?<=://)[^/\s]+@")
-_QUERY = re.compile(r"(https?://[^\s?]+)\?[^\s)`'\"]+")
+_ADDRESS = re.compile(r"https?://[^\s)`'\"]+")
+_CONDA_TOKEN = re.compile(r"/t/[^/]+(?=/|$)")  # the address works without it, given a login
+_NAMED_TOKEN = re.compile(r"(?:(?<=/auth/)|(?<=/priv/)|(?<=/token/))[^/]+")
 
 
 def redact(text: str) -> str:
-    """Take passwords and signed query strings out of any address in the text."""
-    return _QUERY.sub(r"\1", _USERINFO.sub("", text))
+    """Take passwords, signed query strings and whatever may be a token out of any address in the text."""
+    return _ADDRESS.sub(lambda found: _without_secrets(found[0], _looks_like_token), _USERINFO.sub("", text))
+
+
+def redact_file_address(url: str, index_urls: Iterable[str]) -> str:
+    """Redact a package's address. The hashes in its path stay, unless they are part of an index's own address."""
+    of_indexes = {part for index_url in index_urls for part in index_url.split("/")}
+    return _without_secrets(_USERINFO.sub("", url), lambda part: part in of_indexes and _looks_like_token(part))
+
+
+def _without_secrets(url: str, is_secret: Callable[[str], bool]) -> str:
+    scheme, _, rest = url.partition("?")[0].partition("://")
+    host, slash, path = rest.partition("/")
+    path = _CONDA_TOKEN.sub("", slash + path)
+    path = _NAMED_TOKEN.sub("***", path)
+    return f"{scheme}://{host}" + "/".join("***" if is_secret(part) else part for part in path.split("/"))
+
+
+def _looks_like_token(part: str) -> bool:
+    """Tell whether a part of a path is long and random, as the tokens of Gemfury, Cloudsmith and their like are."""
+    if len(part) < 16 or not re.fullmatch(r"[\w=~%-]+", part):
+        return False
+    words = re.findall("[A-Za-z0-9]{8,}", part)
+    return any(re.search(r"\d[A-Za-z]|[a-z][A-Z].*[a-z][A-Z]|^\d+$", word) for word in words)
 
 
 def printable(text: str) -> str:

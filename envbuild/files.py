@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import json
 import os
-import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -104,16 +103,6 @@ def fingerprint_folder(folder: Path) -> str:
 
 def source_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
-
-
-def named_files(folder: Path, name: str) -> dict[str, Path]:
-    """A user's file, or those in a folder, by their paths from `folder`. What envbuild itself changes is left out."""
-    path, found = folder / name, {}
-    for file in source_files(path) if path.is_dir() else [path]:
-        parts = file.relative_to(folder).parts
-        if not {".envbuild", ".git", ".venv"} & set(parts) and not re.fullmatch(r"(envbuild|\.).*\.lock", parts[-1]):
-            found["/".join(parts)] = file
-    return found
 
 
 def human_size(size: float) -> str:

@@ -85,12 +85,12 @@ class History:
 def is_at_least_as_strong(new: Run, old: Run) -> bool:
     """Tell whether a run shows all that an older one did: the same outcome or a higher pass, with data as good.
 
-    A failure is evidence about its own image only, so one of another image never stands in for it.
+    A failure has to come back with its image and its checks, so one of another never stands in for it.
     """
     if new.place != old.place or _has_better_data(old, new):
         return False
     if old.status == "failed":
-        return new.status == "failed" and new.config_digest == old.config_digest
+        return new.status == "failed" and (new.config_digest, new.standard) == (old.config_digest, old.standard)
     return new.status in ("certified", old.status)
 
 

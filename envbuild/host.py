@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import platform
 import re
 import shutil
 import subprocess
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from envbuild.catalog.gpus import Gpu, find_gpu
@@ -91,4 +92,5 @@ def this_machine() -> Target:
         raise InputError(f"this host has several GPU models: {', '.join(names)}", hint="name one with --gpu")
     if gpus[0].model is None:
         raise InputError(f"the catalog doesn't know the {gpus[0].name}", hint="give its capability, like --gpu sm_80")
-    return gpus[0].target()
+    is_arm = platform.machine() in ("aarch64", "arm64")  # any GPU can sit in such a host
+    return replace(gpus[0].target(), gpu=replace(gpus[0].model, arm=True)) if is_arm else gpus[0].target()

@@ -14,6 +14,7 @@ from envbuild.errors import MachineError
 from envbuild.files import cache_dir, read_record
 from envbuild.images.base import BASES
 from envbuild.images.blueprint import blueprints_folder, find_blueprint
+from envbuild.images.claims import Claims, read_claims
 from envbuild.images.loader import Loader
 from envbuild.leftovers import Leftovers, find_leftovers, remove_path
 from envbuild.records import selects
@@ -49,19 +50,25 @@ class Pruning:
     kept: dict[str, str] = field(default_factory=dict)  # images that were meant, with what holds them
 
 
-def find_unneeded(engine: Engine | None, everything: bool, only: Sequence[str]) -> Pruning:
-    """Bases stay unless `everything` goes: what apt gave on that day can't be had again."""
+def find_unneeded(engine: Engine | None, everything: bool, only: Sequence[str], matrix: Path) -> Pruning:
+    """Find what can go. `only` names cells of the project in `matrix` whose present images go too.
+
+    Bases stay unless `everything` goes: what apt gave on that day can't be had again.
+    """
     if running.others():
         raise MachineError("another envbuild is using this cache", hint="run again when it has ended")
     pruning = Pruning(find_leftovers(engine) if engine else Leftovers([], [], running.abandoned()))
     own = Loader(engine).folder if engine else None
     staying = [it.stem for it in blueprints_folder().glob("base-*.json")]
     staying += [it.stem for it in (cache_dir() / "images").glob("*/*.json") if it.parent != own]
+    claims = read_claims()
     for record, image in _images(engine, own) if engine and own else ():
-        ours = _own_tags(image) if image else []
-        if image and not everything and _is_current(image, ours, only):
+        ours = _own_tags(image, claims) if image else []
+        users = [it.matrix for it in claims if f"sha256:{record.stem}" in it.images and it.matrix.exists()]
+        others = [] if everything else [user for user in users if user != matrix.resolve()]
+        if image and not everything and _is_current(image, ours, only, is_claimed=bool(users)):
             staying.append(record.stem)
-        elif image and engine and (holder := _holder(engine, image, ours)):
+        elif image and engine and (holder := _holder(engine, image, ours, others)):
             pruning.kept[(*ours, image.id)[0]] = holder
             staying.append(record.stem)
         else:
@@ -90,21 +97,31 @@ def _without_checksum(record: Path) -> dict[str, str] | None:
     return {"id": found} if re.fullmatch(f"sha256:{_HASH}", str(found)) else None
 
 
-def _own_tags(image: ImageInfo) -> list[str]:
+def _own_tags(image: ImageInfo, claims: Sequence[Claims]) -> list[str]:
+    """Return the tags that envbuild gave an image, as against any that its user gave it."""
     cell = (image.config.get("Labels") or {}).get("org.envbuild.cell")
     pattern = rf"envbuild(-bisect)?:{re.escape(cell)}(-[0-9a-f]{{12}})?" if cell else _OTHER_TAGS
-    return [tag for tag in image.tags if re.fullmatch(pattern, tag)]
+    of_projects = {f"{name}:{cell}" for project in claims for name in project.names}
+    return [tag for tag in image.tags if re.fullmatch(pattern, tag) or tag in of_projects]
 
 
-def _is_current(image: ImageInfo, tags: Sequence[str], only: Sequence[str]) -> bool:
-    """A cell's image is superseded once the cell's own name has moved to a newer one."""
+def _is_current(image: ImageInfo, tags: Sequence[str], only: Sequence[str], is_claimed: bool) -> bool:
+    """Tell whether an image is in use: a project has claimed it, or a tag that moves with its cell is still on it.
+
+    The tag of a project with no name doesn't count, since that names a folder which may be gone.
+    """
     labels = image.config.get("Labels") or {}
     if not (cell := labels.get("org.envbuild.cell")):
         return any(tag.startswith(f"{BASES}:") for tag in tags)
-    return f"envbuild:{cell}" in tags and not (only and selects(only, cell, labels.get("org.envbuild.framework", "")))
+    if only and selects(only, cell, labels.get("org.envbuild.framework", "")):
+        return False
+    return is_claimed or any(tag.endswith(f":{cell}") and not tag.startswith("envbuild-") for tag in tags)
 
 
-def _holder(engine: Engine, image: ImageInfo, ours: Sequence[str]) -> str | None:
+def _holder(engine: Engine, image: ImageInfo, ours: Sequence[str], other_projects: Sequence[Path]) -> str | None:
+    """Say what keeps an image that would otherwise go, if anything does."""
+    if other_projects:
+        return f"{other_projects[0]} uses it"
     if others := [tag for tag in image.tags if tag not in ours]:
         return f"it is also named {others[0]}"
     return "a container uses it" if engine.has_others_containers(image.id) else None

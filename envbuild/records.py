@@ -14,8 +14,9 @@ from packaging.version import Version
 from pydantic import AfterValidator, Field, StringConstraints, ValidationError, computed_field
 
 from envbuild.catalog.gpus import find_gpu
-from envbuild.errors import InputError
+from envbuild.errors import EnvbuildError, InputError
 from envbuild.evidence import Record, Run, Status, cell_status
+from envbuild.solver.model import Cell
 from envbuild.versions import Ver, ver
 
 FORMAT = 1
@@ -28,6 +29,14 @@ Order = tuple[Version, Ver, Ver, Ver]
 def selects(only: Sequence[str], cell_id: str, framework: str) -> bool:
     """--only: globs, also separated by commas, on a cell's id or its framework."""
     return not only or any(map(_globs(tuple(only)).match, (cell_id, framework)))
+
+
+def require_matches(only: Sequence[str], cells: Sequence[Cell | Row]) -> None:
+    """Raise unless each glob of --only matches one of these cells, so that a mistyped one is not passed over."""
+    for glob in (glob.strip() for text in only for glob in text.split(",")):
+        if glob and not any(selects([glob], cell.id, cell.framework) for cell in cells):
+            example = f"a cell's id looks like {cells[0].id}" if cells else "there are no cells"
+            raise EnvbuildError(f"no cell matches {glob}", example, "a glob, in quotes: --only '*-py3.12'")
 
 
 @functools.cache

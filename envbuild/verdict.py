@@ -80,7 +80,7 @@ class Referee:
         from envbuild.net.uv import Uv
 
         http = Http()
-        return WheelResolver(self.checker.catalog, Uv(http, self.folder), Store(http), self.checker.context.ignored)
+        return WheelResolver(self.checker.catalog, Uv(http, self.folder), Store(http), self.checker.context)
 
     def _conflict(self, cell: Cell) -> Reason | None:
         stack = cell.chosen

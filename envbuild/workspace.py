@@ -8,13 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from packaging.utils import canonicalize_name
+
 from envbuild.config.project import Project, load_project
+from envbuild.config.unused import refuse_unused_settings
 from envbuild.errors import EnvbuildError, InputError, MachineError, did_you_mean, first_few
 from envbuild.files import fingerprint
+from envbuild.lock.earlier import EarlierPins
 from envbuild.lock.file import Lock, LockedBase, read_lock, write_lock
-from envbuild.lock.state import cell_inputs, staleness, with_rejections
+from envbuild.lock.state import cell_inputs, is_current, is_rejected, staleness, unlocked, with_rejections
 from envbuild.progress import Progress
-from envbuild.records import selects
+from envbuild.records import require_matches, selects
 from envbuild.shards import Shard, StoredShard, split
 from envbuild.solver.matrix import solve_matrix
 from envbuild.solver.model import Cell, Reason
@@ -41,14 +45,21 @@ class Workspace:
         self.shard = shard
         self.lock = seed or read_lock(self.project.lock_path)
         self.saved = self.lock
+        self._afresh = afresh
+        self._earlier = EarlierPins(self.project)
+        if self._seeded or afresh:
+            self._earlier.forget()
         self._solve()
         if afresh:
             self._forget_selected()
             self._solve()
+        if not self.project.scratch:
+            refuse_unused_settings(self.project, self._solved)
         self.faults: dict[str, MachineError] = {}
 
     def _solve(self) -> None:
-        self._solved = solve_matrix(self.project.solver(), self.project.matrix, self.lock.choices)
+        choices = {**self._earlier.choices, **self.lock.choices}
+        self._solved = solve_matrix(self.project.solver(), self.project.matrix, choices)
         self.cells = with_rejections(self.lock, self._solved, self.project)
         if self.shard:
             self._of_shard = {cell.id for cell in self.parts(self.shard.total)[self.shard.number - 1]}
@@ -62,6 +73,7 @@ class Workspace:
         """Take up what another run has written to the lock since."""
         if not self._seeded:
             self.lock = self.saved = read_lock(self.project.lock_path)
+            self._earlier = EarlierPins(self.project)
             self._solve()
 
     def _forget_selected(self) -> None:
@@ -88,10 +100,16 @@ class Workspace:
         """The cells of every shard. Each shard locks them all, so that each gets the same layers."""
         if not self.only:
             return self.cells
-        if cells := [cell for cell in self.cells if self._is_selected(cell)]:
-            return cells
-        example = f"a cell's id looks like {self.cells[0].id}" if self.cells else "the matrix has no cells"
-        raise EnvbuildError(f"no cell matches {', '.join(self.only)}", example, "a glob, in quotes: --only '*-py3.12'")
+        cells = [cell for cell in self.cells if self._is_selected(cell)]
+        if not (self.project.scratch and cells):  # a trial's cells are not named by the user
+            require_matches(self.only, cells or self.cells)
+        return cells
+
+    @property
+    def lockable(self) -> list[Cell]:
+        """The selected cells of every shard that no rule rejects. The resolver may still refuse them."""
+        matched = {cell.id for cell in self.matched}
+        return [cell for cell in self._solved if cell.id in matched and not cell.reasons]
 
     @property
     def allowed(self) -> list[Cell]:
@@ -145,46 +163,93 @@ class Workspace:
         return Solver(self.project.catalog, replace(self.project.context, ignored=frozenset()))
 
     def update_lock(
-        self, progress: Progress, frozen: bool = False, update: Collection[str] = (), save: bool = True
+        self,
+        progress: Progress,
+        frozen: bool = False,
+        update: Collection[str] = (),
+        save: bool = True,
+        whole: bool = False,
     ) -> bool:
-        """Returns whether the file changed. Cells that the machine kept from being locked are left in `faults`."""
-        path, selected = self.project.lock_path, {cell.id for cell in self.matched}
-        causes = staleness(self.lock, self._solved, selected, self.project)
-        if causes and (frozen or self.offline):
-            listed = first_few(causes, 8)
-            what = f"{path} is " + ("stale" if path.exists() else "missing")
-            if frozen:
-                raise EnvbuildError(what, listed, "envbuild lock")
-            raise MachineError(f"{what}, and locking needs the network", listed, "run once without --offline")
-        if not causes and not update and self.lock is self.saved:
+        """Bring the lock up to date, and return whether its file changed.
+
+        Cells that the machine kept from being locked are left in `faults`. With `whole`, such a fault is raised.
+        The file stays as it was if no cell is left to build.
+        """
+        path, cells = self.project.lock_path, self.lockable
+        causes = staleness(self.lock, self._solved, {cell.id for cell in cells}, self.project)
+        if causes and frozen:
+            raise EnvbuildError(self._stale_words(), first_few(causes, 8), "envbuild lock")
+        is_update = bool(update) or self._afresh
+        # An index may have gained what a rejected cell lacked, so a rejection is never taken for final.
+        refused = [cell for cell in cells if is_rejected(self.lock, cell, self.project)]
+        if frozen or not (causes or is_update or (refused and not self.offline)):
             return False
+        self._check_names(update)
+        lock = self._locked(cells, refused, update, progress)
+        if self.faults and (whole or is_update):
+            self.require_locked()
+        self.cells = with_rejections(lock, self._solved, self.project)
+        is_usable = any(not cell.reasons and cell.id not in self.faults for cell in self.matched)
+        if not save or (path.exists() and not is_usable):
+            self.lock = lock
+            return False
+        return self._save(lock, update)
+
+    def _stale_words(self) -> str:
+        path = self.project.lock_path
+        return f"{path} is " + ("stale" if path.exists() else "missing")
+
+    def _locked(
+        self, cells: Sequence[Cell], refused: Sequence[Cell], update: Collection[str], progress: Progress
+    ) -> Lock:
+        """Return a lock that is current for these cells, but for those in `faults`."""
         from envbuild.lock.make import Locker
 
-        self._check_names(update)
-        pin = functools.partial(_pin_base, self.store)
-        locker = Locker(self.project, self.lock, self.store, pin, progress, update)
-        lock = locker.lock(self._solved, selected)
+        old = self._earlier.restored(self.lock, [cell for cell in cells if not (self.offline and cell in refused)])
+        if self.offline and (causes := unlocked(old, cells, self.project)):
+            what = f"{self._stale_words()}, and locking needs the network"
+            raise MachineError(what, first_few(causes, 8), "run once without --offline")
+        # Where the earlier pins fit a cell again, there is nothing to retry.
+        retried = [cell.id for cell in refused if not self.offline and not _has_pins(old, cell, self.project)]
+        locker = Locker(
+            self.project, old, self.store, functools.partial(_pin_base, self.store), progress, update, retried
+        )
+        lock = locker.lock(self._solved, {cell.id for cell in cells})
         self.faults = locker.faults
-        if self.faults and (update or self.lock is not self.saved):
-            raise next(iter(self.faults.values()))  # an update is all or nothing
+        for name in set(retried) & self.faults.keys():  # with no new answer, the last one stands
+            lock.cells[name] = self.lock.cells[name]
+            del self.faults[name]
+        for cell in cells:
+            if cell.id in locker.rejections and _has_pins(self.saved, cell, self.project):
+                what = f"{cell.id} can't be updated, so the lock stays as it was"
+                raise EnvbuildError(what, locker.rejections[cell.id])
+        return lock
+
+    def _save(self, lock: Lock, updated: Collection[str]) -> bool:
+        path = self.project.lock_path
         before = path.read_bytes() if path.exists() else None
-        if save:
-            write_lock(path, lock)
-            lock = self.saved = read_lock(path)
-        self.lock, self.cells = lock, with_rejections(lock, self._solved, self.project)
-        return save and path.read_bytes() != before
+        if not (self._afresh or self._seeded):
+            self._earlier.keep_displaced(self.saved, lock)
+        if updated:
+            self._earlier.forget(set(map(canonicalize_name, updated)))
+        write_lock(path, lock)
+        self._earlier.save()
+        self.lock = self.saved = read_lock(path)
+        return path.read_bytes() != before
 
     def require_locked(self) -> None:
         for name, fault in self.faults.items():
             raise MachineError(f"can't lock {name}: {fault.what}", fault.why, fault.hint)
 
     def _check_names(self, names: Collection[str]) -> None:
-        from packaging.utils import canonicalize_name
-
         known = {"base", "python", *(file.name for file in self.lock.files.values())}
         for name in names:
             if canonicalize_name(name) not in known:
                 raise InputError(f"the lock has no package {name!r}{did_you_mean(name, known)}")
+
+
+def _has_pins(lock: Lock, cell: Cell, project: Project) -> bool:
+    return is_current(lock, cell, project) and not lock.cells[cell.id].rejected
 
 
 def _pin_base(store: Store, base: str) -> LockedBase:

@@ -40,6 +40,9 @@ _CUDNN_PARTS = {
 _STEMS = "|".join(stem for libraries in _COMPONENTS.values() for stem, _ in libraries)
 CUDA_LIBRARY = re.compile(rf"lib(?:{_STEMS}|cudnn\w*)\.so\.\d+")
 
+# Those, and the helpers that they open in their turn, such as libnvrtc-builtins and libcusolverMg.
+CUDA_FAMILY = re.compile(rf"lib(?:{_STEMS}|cudnn|nvvm|nvToolsExt|nvperf|cutensor)[\w.-]*\.so\.[\d.]+")
+
 # What only a host with the driver has.
 _DRIVER_LIBRARY = re.compile(r"libcuda\.so|libnvidia-ml\.so")
 _DRIVER_SYMBOL = re.compile(r"cu[A-Z]|nvml[A-Z]")
@@ -64,6 +67,23 @@ def library_names(build: Build, components: list[str]) -> list[str]:
             raise Failed("This build of the framework doesn't use cuDNN.")
         names.append(f"libcudnn.so.{build.cudnn_major}")
     return names
+
+
+def optional_libraries(build: Build, required: list[str]) -> list[str]:
+    """Return the paths of the other CUDA libraries that are installed as wheels, dependencies first.
+
+    Each framework opens some of them on first use, and which ones differs from release to release.
+    """
+    components = [component for component in _COMPONENTS if component != "cudnn"]
+    paths = []
+    for name in library_names(build, components) if build.cuda_major else []:
+        copies = [] if name in required else wheel_copies(name)
+        if copies:
+            try:
+                paths.append(locate(name, build.loader))
+            except OSError:  # the framework may go by the wheel's own path
+                paths.append(copies[0])
+    return paths
 
 
 def _early_names(stem: str, numbers: dict[int, str] | str, cuda: tuple[int, int]) -> list[str]:

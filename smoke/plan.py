@@ -93,6 +93,7 @@ class Plan:
     probes: list[Probe] = field(default_factory=list)
     recipe: Recipe | None = None
     partner: Plan | None = None  # for a second framework, whose checks are reported as FRAMEWORK/CHECK
+    python: str | None = None  # the program that runs the checks, looked for on PATH; by default this Python
     marked: bool = False  # for a log that mixes stdout and stderr
 
     def __post_init__(self) -> None:

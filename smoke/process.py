@@ -13,8 +13,13 @@ from typing import Any, Mapping, Sequence
 POLL_SECONDS = 0.02
 
 
-def python() -> list[str]:
-    """Return the command that starts this Python, isolated as far as this process is."""
+def python(program: str | None = None) -> list[str]:
+    """Return the command that starts Python.
+
+    A named program is started as its users would start it. Otherwise it is this Python, as isolated as it is now.
+    """
+    if program:
+        return [program]
     flags = {"-I": sys.flags.isolated, "-E": sys.flags.ignore_environment, "-s": sys.flags.no_user_site}
     return [sys.executable, *(flag for flag, is_set in flags.items() if is_set)]
 

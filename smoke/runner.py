@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import select
+import shutil
 import signal
 import tempfile
 import time
@@ -37,11 +38,17 @@ def run(plan: Plan, scratch: str) -> Iterator[dict[str, Any]]:
 
 
 def _results(plan: Plan, environment: Mapping[str, str]) -> Iterator[dict[str, Any]]:
+    path = environment.get("PATH", os.defpath)
+    if plan.python and not shutil.which(plan.python, path=path):
+        advice = 'To add a folder to it, write env.PATH = "FOLDER:$PATH".'
+        detail = f"`{plan.python}` is not on the image's PATH, which is {path}. {advice}"
+        yield from (record(name, "fail", detail, None, {}) for name in plan.checks)
+        return
     user_checks = {check.name: check for check in plan.user_checks}
     done = 0
     while done < len(plan.checks):
         if plan.checks[done] in user_checks:
-            yield _run_user_check(user_checks[plan.checks[done]], plan.timeout, environment)
+            yield _run_user_check(user_checks[plan.checks[done]], plan, environment)
             done += 1
             continue
         names = [plan.checks[done]]
@@ -68,7 +75,8 @@ def run_in_worker(
         with tempfile.NamedTemporaryFile("w", suffix=".json", dir=environment.get("TMPDIR")) as file:
             file.write(plan.to_json())
             file.flush()
-            with Child(worker.checks_command(file.name, writing, names), environment, leader, None, [writing]) as child:
+            command = worker.checks_command(file.name, writing, names, plan.python)
+            with Child(command, environment, leader, None, [writing]) as child:
                 for name in names:
                     result = _await_result(name, child, reading, plan.seconds_for(name))
                     yield result
@@ -103,9 +111,9 @@ def _await_result(name: str, child: Child, pipe: int, seconds: float) -> dict[st
     return record(name, "fail", f"The check's process sent {line[:80]!r}, which is not its report.", None, {})
 
 
-def _run_user_check(check: UserCheck, default_seconds: float, environment: Mapping[str, str]) -> dict[str, Any]:
-    command = check.command or [*process.python(), os.path.abspath(check.script or "")]
-    seconds = check.timeout or default_seconds
+def _run_user_check(check: UserCheck, plan: Plan, environment: Mapping[str, str]) -> dict[str, Any]:
+    command = check.command or [*process.python(plan.python), os.path.abspath(check.script or "")]
+    seconds = check.timeout or plan.timeout
     with Relay() as relay:
         try:
             child = Child(command, environment, leader=True, cwd=check.cwd, log=relay.fd)

@@ -21,13 +21,13 @@ from smoke.plan import read_plan
 FLAG = "--worker"
 
 
-def _command(*arguments: str) -> list[str]:
-    return [*process.python(), os.path.dirname(os.path.abspath(__file__)), FLAG, *arguments]
+def _command(*arguments: str, python: str | None = None) -> list[str]:
+    return [*process.python(python), os.path.dirname(os.path.abspath(__file__)), FLAG, *arguments]
 
 
-def checks_command(plan_path: str, pipe: int, names: list[str]) -> list[str]:
+def checks_command(plan_path: str, pipe: int, names: list[str], python: str | None) -> list[str]:
     """Return the command that runs checks and reports on the pipe."""
-    return _command("checks", plan_path, str(pipe), *names)
+    return _command("checks", plan_path, str(pipe), *names, python=python)
 
 
 def rank_command(job_path: str, rank: int) -> list[str]:

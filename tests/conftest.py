@@ -9,6 +9,7 @@ from envbuild import host
 from envbuild.net.uv import Uv
 from tests.support.command import Command
 from tests.support.index import Index
+from tests.support.locking import stock
 from tests.support.tools import install_tools
 
 settings.register_profile(
@@ -32,6 +33,9 @@ def isolated(request, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("ENVBUILD_CIFAR10", os.environ.get("ENVBUILD_CIFAR10") or "generated")
     monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.delenv("ENVBUILD_DEBUG", raising=False)
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    for name in ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS", "PIP_NO_INDEX"):
+        monkeypatch.delenv(name, raising=False)
     if not request.node.get_closest_marker("real"):
         home = tmp_path_factory.mktemp("home")
         monkeypatch.setenv("ENVBUILD_CIFAR10", "generated")
@@ -69,4 +73,17 @@ def index(tmp_path, monkeypatch):
         monkeypatch.setenv("UV_NO_CACHE", "1")
         monkeypatch.setenv("UV_DEFAULT_INDEX", served.simple)
         monkeypatch.setattr(Uv, "address", lambda uv, own: uv.named_indexes.get(own.name, f"{served.url}/{own.name}"))
+        yield served
+
+
+@pytest.fixture
+def packages(index, monkeypatch):
+    """That index, with a torch that can be locked."""
+    stock(index, monkeypatch)
+
+
+@pytest.fixture
+def private():
+    """A second index, of which uv has not been told."""
+    with Index() as served:
         yield served

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from envbuild.catalog.builds import Row, make_builds, recipe_build
+from envbuild.catalog.builds import Row, as_assumed, make_builds, recipe_build
 from envbuild.catalog.model import Build, Cuda, Cudnn, CudnnSeries, Framework
 from envbuild.catalog.recipe import Axis, Release
 from envbuild.errors import InputError
@@ -46,6 +46,13 @@ def frameworks() -> dict[str, Framework]:
             data=data,
         )
     return found
+
+
+@functools.cache
+def framework_index_hosts() -> frozenset[str]:
+    """Return the hosts on which the frameworks' makers publish the builds that PyPI lacks."""
+    indexes = [framework.data["index"] for framework in frameworks().values() if "index" in framework.data]
+    return frozenset(index["url"].split("/")[2] for index in indexes)
 
 
 @functools.cache
@@ -93,8 +100,9 @@ class Catalog:
     def __init__(
         self, facts: Sequence[Row] = (), learned: Row | None = None, recipes: Sequence[Framework] = ()
     ) -> None:
+        self._shipped = read_learned(SHIPPED)  # the releases that the written facts were checked against
         if learned is None:
-            learned = read_learned(SHIPPED)
+            learned = self._shipped
             if overlay_path().exists():
                 learned = merge_learned(learned, read_learned(overlay_path()))
         self.learned = learned
@@ -122,7 +130,13 @@ class Catalog:
             ]
             return sorted(builds, key=lambda build: (build.version, build.cuda), reverse=True)
         facts = [*framework.data.get("fact", ()), *(row for row in self.facts if row["framework"] == name)]
-        return make_builds(framework, self.learned["releases"].get(name, {}), facts)
+        builds = make_builds(framework, self.learned["releases"].get(name, {}), facts)
+        checked = self._shipped["releases"].get(name, {})
+        stated = {row["source"] for row in self.facts if "cubins" in row}
+        return [
+            build if build.release in checked or build.sources.get("cubins") in stated else as_assumed(build)
+            for build in builds
+        ]
 
     def _cudas_of(self, release: Release) -> list[Ver]:
         if release.cuda is None:
@@ -156,6 +170,7 @@ class Catalog:
                 (gcc for first, gcc in self.cuda_data["gcc"].items() if row and ver(first) <= version), default=None
             ),
             targets=tuple(self.targets_of(version)),
+            assumed=bool(toolkit) and not row,
         )
 
     @functools.cached_property
@@ -207,7 +222,15 @@ class Catalog:
         wheels = self.cudnn_releases.get(version)
         before_wheels = series is not None and version < min(v for v, has in self.cudnn_releases.items() if has)
         on_conda = any(starts_with(version, ver(text)) for text in data_file("cudnn")["conda"])
-        return Cudnn(version, wheels is not None or before_wheels, series, wheels or {}, on_conda)
+        assumed = wheels is not None and version[:2] > self._newest_checked_cudnn
+        return Cudnn(version, wheels is not None or before_wheels, series, wheels or {}, on_conda, assumed)
+
+    @functools.cached_property
+    def _newest_checked_cudnn(self) -> Ver:
+        libraries = self._shipped["libraries"]
+        return max(
+            ver(text)[:2] for name in libraries if name.startswith("nvidia-cudnn-cu") for text in libraries[name]
+        )
 
     def find_cudnn(self, prefix: Ver, cuda_major: int) -> Cudnn:
         """The newest release that starts so, preferring one that has a wheel for this CUDA, or a conda package."""

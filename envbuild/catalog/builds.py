@@ -42,7 +42,14 @@ def _with_assumed_cubins(build: Build, builds: Sequence[Build]) -> Build:
     if model is None:
         return build
     sources = {**build.sources, "cubins": f"assumed from {model.label}"}
-    return replace(build, cubins=model.cubins, ptx=model.ptx, weak=build.weak | {"cubins"}, sources=sources)
+    return replace(
+        build, cubins=model.cubins, ptx=model.ptx, weak=build.weak | {"cubins"}, sources=sources, assumed=True
+    )
+
+
+def as_assumed(build: Build) -> Build:
+    """Mark a build that was learned after the facts were written. Those that cover it are only carried forward."""
+    return replace(build, assumed=True, weak=build.weak | {"cubins"})
 
 
 def _release_builds(framework: Framework, version: Version, release: Row) -> Iterator[Build]:

@@ -28,6 +28,7 @@ class Cuda:
     on_conda: bool = False  # as one package, which is how it was before CUDA 12
     gcc: int | None = None  # the highest that its nvcc accepts
     targets: tuple[Ver, ...] = ()  # the compute capabilities that it compiles for
+    assumed: bool = False  # only its wheels are known, and its GPUs and drivers are taken from the release before
 
     def __str__(self) -> str:
         return dotted(self.version)
@@ -53,6 +54,7 @@ class Cudnn:
     series: CudnnSeries | None
     wheels: Mapping[int, Ver] = field(default_factory=dict)  # CUDA major -> the glibc that its wheel needs
     on_conda: bool = False
+    assumed: bool = False  # only its wheels are known, and its GPUs are taken from the releases before
 
     def __str__(self) -> str:
         return dotted(self.version[:3])
@@ -121,6 +123,7 @@ class Build:
     weak: frozenset[str] = frozenset()
     sources: Mapping[str, str] = field(default_factory=dict)
     limits: Release | None = None  # of a recipe's
+    assumed: bool = False  # the GPUs that it serves are taken from another release
 
     @property
     def libraries(self) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ import typer
 
 from envbuild import __version__
 from envbuild.cli.output import emit, width
+from envbuild.cli.parsing import StrictCommand
 from envbuild.errors import INTERRUPTED, MACHINE, EnvbuildError, as_machine_error
 
 # Each command, and the module that holds it.
@@ -53,7 +54,7 @@ def _app(first_word: str) -> typer.Typer:
         if hasattr(module, "app"):
             app.add_typer(module.app, name=name)
         else:
-            app.command()(getattr(module, name))
+            app.command(cls=StrictCommand)(getattr(module, name))
     return app
 
 

@@ -75,7 +75,10 @@ def check(
     spec = reader.read("framework", framework, lambda it: parse_frameworks(it, catalog.recipes))
     typed = {"cuda": cuda, "cudnn": cudnn, "python": python}
     versions = [reader.read(name, it, functools.partial(parse_version, name)) or () for name, it in typed.items()]
-    extra = dict(filter(None, (reader.read("axis", it, lambda it: _axis(it, context.axes)) for it in axis or ())))
+    extra: dict[str, str] = {}
+    for name, value in filter(None, (reader.read("axis", it, lambda it: _axis(it, context.axes)) for it in axis or ())):
+        if extra.setdefault(name, value) != value:
+            raise InputError(f"--axis gives {name} two values", "a combination has one", "check each in turn")
     target = read_target(reader, gpu, driver, own_gpus) or Target()
     for package in packages or ():
         reader.read("with", package, check_requirement)

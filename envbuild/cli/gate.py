@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import functools
 import json as jsonlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from envbuild.gate.document import Tried
     from envbuild.pipeline import Options
     from envbuild.records import Row
+    from envbuild.shards import Shard
     from envbuild.solver.model import Target
 
 _COLOURS = {"pass": "green", "regression": "red", "failed": "red", "no-evidence": "red", "error": "yellow"}
@@ -85,8 +87,7 @@ def gate(
     files, part, stored = [*(results or ()), *(more or ())], shared.read_shard(shard), None
     elsewhere = shared.read_results(files, None) if files else []
     gathering = [] if part else read_shards(*files)
-    path = (project.state if project else shared.RESULTS.parent) / "gate" / f"gate{part.suffix if part else ''}.json"
-    path.unlink(missing_ok=True)  # a gate that breaks off must not leave an earlier green behind
+    path, kept_baseline = _gate_file(file, part), []
     with Progress() as progress:
         if recheck:
             repository = Repository(recheck, key)
@@ -96,6 +97,8 @@ def gate(
         else:
             assert project
             before = Baseline(baseline or (), project.state / "results.json", level.value, key)
+            if path.resolve() in {named.resolve() for named in before.files}:
+                kept_baseline = before.rows
             targets = _targets(project, target)
             options = replace(options, targets=tuple(map(str, targets)))
             if not (gathering or options.on_cluster):
@@ -111,7 +114,8 @@ def gate(
     outcome = GateReport("red" if code else "green", level.value, summary(tried, code), tried)
     document = {**asdict(outcome), "cells": [row.model_dump(mode="json") for row in rows]}
     document |= {"shard": stored.model_dump(mode="json")} if stored else shards_json(gathering)
-    write_text(path, jsonlib.dumps({"format": 1, **document}, indent=1) + "\n")
+    kept = {"baseline": [row.model_dump(mode="json") for row in kept_baseline]} if kept_baseline else {}
+    write_text(path, jsonlib.dumps({"format": 1, **document, **kept}, indent=1) + "\n")
     if json:
         emit(document)
     else:
@@ -119,6 +123,23 @@ def gate(
         say(outcome.summary, f"{outcome.verdict}: ", "red" if code else "green")
         print(f"Results: {path}")
     raise typer.Exit(code)
+
+
+def before_parsing(options: Mapping[str, Any]) -> None:
+    """Withdraw the last gate's verdict before anything can stop this one, even a mistyped flag."""
+    from envbuild.gate.document import withdraw_verdict
+    from envbuild.shards import parse_shard
+
+    shard = None
+    with contextlib.suppress(ValueError):
+        shard = parse_shard(options.get("shard") or "")
+    withdraw_verdict(_gate_file(Path(options.get("file") or shared.MATRIX), shard))
+
+
+def _gate_file(file: Path, shard: Shard | None) -> Path:
+    from envbuild.config.project import matrix_file, state_folder
+
+    return state_folder(matrix_file(file)) / "gate" / f"gate{shard.suffix if shard else ''}.json"
 
 
 def _read_candidate(

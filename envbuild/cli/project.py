@@ -13,7 +13,7 @@ import typer
 from envbuild.cli import options as shared
 from envbuild.cli.options import flag, text
 from envbuild.cli.output import emit, plural, say
-from envbuild.errors import EnvbuildError, InputError
+from envbuild.errors import EnvbuildError, InputError, first_few
 from envbuild.progress import Progress
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class ExportFormat(str, enum.Enum):
 def init(
     file: shared.File = shared.MATRIX,
     framework: Annotated[list[str] | None, text("--framework", "SPEC", "Repeatable. Default: torch and jax.")] = None,
-    gpu: shared.GpuName = None,
+    gpu: Annotated[list[str] | None, text("--gpu", "GPU", 'A model, an instance type or "auto". Repeatable.')] = None,
     driver: shared.Driver = None,
     force: Annotated[bool, flag("--force", "Write over an existing file.")] = False,
     json: shared.Json = False,
@@ -41,6 +41,7 @@ def init(
     """Write a commented matrix.toml that fits this host, or --gpu."""
     from envbuild import host
     from envbuild.cli.check import read_target
+    from envbuild.config.project import name_for
     from envbuild.config.template import first_matrix
     from envbuild.files import write_text
     from envbuild.solver.spec import parse_framework
@@ -49,16 +50,21 @@ def init(
         raise InputError(f"{file} exists already", hint="name another with -f, or pass --force")
     reader = shared.Reader()
     specs = [reader.read("framework", it, parse_framework) for it in framework or ("torch", "jax")]
-    target = read_target(reader, gpu, driver)
+    named_gpus: Sequence[str | None] = gpu or [None]
+    found = [read_target(reader, name, driver) for name in named_gpus]
     reader.finish()
-    if gpu is None and driver is None and (gpus := host.host_gpus()[0]):
-        target = gpus[0].target()
-    write_text(file, first_matrix([spec for spec in specs if spec], target, insist=bool(framework)))
+    if not gpu and driver is None:
+        found = [host_gpu.target() for host_gpu in host.host_gpus()[0]]
+    targets = list({str(target): target for target in found if target}.values())
+    name = name_for(file.absolute().parent)
+    write_text(file, first_matrix(name, [spec for spec in specs if spec], targets, insist=bool(framework)))
     if json:
         emit({"files": [str(file)]})
     else:
         named = "" if file == shared.MATRIX else f" -f {file}"
-        fits = f"for {target}" if target else "with no target, as this host shows no NVIDIA GPU"
+        fits = (
+            f"for {' and '.join(map(str, targets))}" if targets else "with no target, as this host shows no NVIDIA GPU"
+        )
         say(f"Wrote {file} {fits}. `envbuild matrix{named}` shows its cells.")
 
 
@@ -90,7 +96,7 @@ def lock(
     workspace = Workspace(file, only or (), ignore_rule or (), afresh=update and not names)
     before = workspace.saved
     changed = _lock(workspace, locked, names or ())
-    path, moved = workspace.project.lock_path, changes(before, workspace.lock)
+    path, moved = workspace.project.lock_path, changes(before, workspace.saved)
     refused = [it for it in workspace.selected if it.reasons and it.id in workspace.lock.cells]
     if json:
         rejected = [{"id": cell.id, "reasons": [it.json() for it in cell.reasons]} for cell in refused]
@@ -101,15 +107,14 @@ def lock(
             say(line, "  ")
         for cell in refused:
             say(f"{cell.id}: {cell.reasons[0].message}", "rejected ")
-        say(f"{'Wrote' if changed else 'No change to'} {path}: {plural(len(workspace.allowed), 'cell')} locked.")
+        count = f"{plural(len(workspace.allowed), 'cell')} locked" if workspace.allowed else "every cell is rejected"
+        say(f"{'Wrote' if changed else 'No change to'} {path}: {count}.")
     raise typer.Exit(0 if workspace.allowed else 1)
 
 
 def _lock(workspace: Workspace, frozen: bool, names: Sequence[str] = ()) -> bool:
     with Progress() as progress:
-        changed = workspace.update_lock(progress, frozen, names)
-    workspace.require_locked()
-    return changed
+        return workspace.update_lock(progress, frozen, names, whole=True)
 
 
 def _ready(file: Path, only: list[str] | None, ignored: list[str] | None, frozen: bool) -> Workspace:
@@ -118,7 +123,8 @@ def _ready(file: Path, only: list[str] | None, ignored: list[str] | None, frozen
     workspace = Workspace(file, only or (), ignored or ())
     _lock(workspace, frozen)
     if not workspace.allowed:
-        raise EnvbuildError("there is nothing to write", "every cell is rejected", "`envbuild matrix` says why")
+        why = first_few([f"{cell.id}: {cell.reasons[0].message}" for cell in workspace.selected], 3)
+        raise EnvbuildError("there is nothing to write, as every cell is rejected", why)
     return workspace
 
 
@@ -178,5 +184,7 @@ def export(
             fetcher = Fetcher(store, Uv(store.http, workspace.project.folder), progress)
             paths = job.write_pylocks(cells, workspace.lock, folder, fetcher)
         else:
-            paths = job.write_launchers(format.value, cells, folder, repository, level.value)
+            paths = job.write_launchers(
+                format.value, cells, folder, workspace.project.image_name, repository, level.value
+            )
     _list_files(paths, json)

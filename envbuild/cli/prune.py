@@ -11,13 +11,15 @@ from envbuild.errors import InputError, MachineError
 
 
 def prune(
-    only: Annotated[list[str] | None, text("--only", "GLOB", "Also the present images of these cells.")] = None,
+    only: Annotated[list[str] | None, text("--only", "GLOB", "Also this project's images of these cells.")] = None,
     everything: Annotated[bool, flag("--all", "Every image, base and download.")] = False,
+    file: shared.File = shared.MATRIX,
     dry_run: Annotated[bool, flag("--dry-run", "Say what would go, and remove nothing.")] = False,
     json: shared.Json = False,
 ) -> None:
     """Remove superseded images, leftovers, and downloads that no image needs. Only what envbuild made."""
     from envbuild import prune as job
+    from envbuild.config.project import matrix_file
     from envbuild.engine import Engine
     from envbuild.files import cache_dir, human_size
     from envbuild.progress import Progress
@@ -31,7 +33,7 @@ def prune(
             raise
         engine = None
         Progress().say(f"Only the cache is looked at: {error.what}.")
-    pruning = job.find_unneeded(engine, everything, only or ())
+    pruning = job.find_unneeded(engine, everything, only or (), matrix_file(file))
     if not dry_run:
         job.prune(engine, pruning)
     images = [(*tags, image)[0] for image, tags in pruning.images.items()]

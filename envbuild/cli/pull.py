@@ -6,8 +6,6 @@ import contextlib
 import sys
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 from envbuild.cli import options as shared
 from envbuild.cli.options import LevelChoice, flag, text
 from envbuild.cli.output import emit, say
@@ -58,6 +56,7 @@ def pull(
     reader.finish()
     if target is None and not listing and host.has_gpu():
         target = host.this_machine()
+
     search = Search(source, level.value, Selector.parse(typed, recipes=recipes), Machine(target), only or ())
     if listing:
         _list(search, json)
@@ -157,9 +156,7 @@ def _list(search: Search, json: bool) -> None:
 
 def verify(
     reference: shared.Ref,
-    level: Annotated[
-        LevelChoice | None, typer.Option(help="The least to accept. Default: what the tag claims, else certified.")
-    ] = None,
+    level: shared.LevelOption = LevelChoice.certified,
     key: PublicKey = None,
     json: shared.Json = False,
 ) -> None:
@@ -169,10 +166,10 @@ def verify(
     from envbuild.release.tags import level_of
 
     image = shared.read_image(reference)
-    claimed = level_of(image.tag) if image.tag else (level or LevelChoice.certified).value
+    claimed = level_of(image.tag) if image.tag else level.value
     try:
         if claimed == "verified" and level == LevelChoice.certified:
-            raise RefusedError("it is only verified, not certified")
+            raise RefusedError("it is only verified, not certified", hint="--level verified accepts that")
         published = Repository(image.name, key).examine(image.digest or image.tag, claimed)
     except RefusedError as refusal:
         raise EnvbuildError(f"{reference} is refused: {refusal.what}", refusal.why, refusal.hint) from None

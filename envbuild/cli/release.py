@@ -29,7 +29,7 @@ def publish(
     """Push the very images that passed, each with a certificate and an SBOM, and move their tags."""
     from envbuild.gate.document import read_gate
     from envbuild.progress import Progress
-    from envbuild.records import merge, selects
+    from envbuild.records import merge, require_matches, selects
     from envbuild.release.cosign import Cosign
     from envbuild.release.publish import Publisher
     from envbuild.release.repository import Repository
@@ -38,8 +38,11 @@ def publish(
     target, rows = Repository(repository), [row for row in shared.read_results(results, more) if row.runs]
     if not partial and (gaps := gaps_in(shared.results_files(results, more))):
         raise EnvbuildError("these results are not whole", first_few(gaps, 8), "add the rest, or pass --partial")
+    require_matches(only or (), rows)
     rows = [row for row in rows if selects(only or (), row.id, row.framework)]
-    gates = filter(None, map(read_gate, shared.results_files(results, more)))
+    gates = list(filter(None, map(read_gate, shared.results_files(results, more))))
+    if not all(gate.finished for gate in gates):
+        raise EnvbuildError("the latest gate did not finish", "its file holds an earlier gate's cells", "run it again")
     findings = [finding for gate in gates for tried in gate.candidates for finding in tried.findings]
     barred = {it.cell: f"{it.verdict}: {it.detail}" for it in findings if it.verdict in ("regression", "waived")}
     # A run that had no image belongs with its cell's others, so that a failed build is not passed over.
@@ -103,10 +106,14 @@ def revoke(
     if not reason.strip():
         raise InputError("--reason is empty")
     image = shared.read_image(reference)
-    row, moved = job.revoke(Repository(image.name), image.digest or image.tag, reason.strip())
+    row, moved, is_repeat = job.revoke(Repository(image.name), image.digest or image.tag, reason.strip())
     if json:
-        emit({"id": row.id, "config_digest": row.config_digest, "moved": moved})
+        emit({"id": row.id, "config_digest": row.config_digest, "moved": moved, "repeated": is_repeat})
         return
-    say(f"Revoked {row.id} ({row.config_digest}).")
+    if is_repeat:
+        say(f"This command has already revoked {row.id} ({row.config_digest}), and revokes nothing more.")
+        say("To revoke the image that the tag went back to, name that image's own tag.")
+    else:
+        say(f"Revoked {row.id} ({row.config_digest}).")
     for tag, heir in moved.items():
         say(f"{tag} is now {heir or 'an empty image, as no other qualifies'}", "  ")

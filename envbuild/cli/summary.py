@@ -83,4 +83,5 @@ def show_summary(workspace: Workspace, options: Options, summary: Summary) -> No
         passed = [it for it in passed if summary.first and it.cell.id == summary.first.id]
     print(f"Results: {summary.results}")
     if passed := [it for it in passed if it.cell.id not in summary.dropped]:
-        print(f"Try one: docker run --rm -it {summary.device.docker_flags}envbuild:{passed[0].cell.id}")
+        image = f"{workspace.project.image_name}:{passed[0].cell.id}"
+        print(f"Try one: docker run --rm -it {summary.device.docker_flags}{image}")

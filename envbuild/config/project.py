@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,12 +16,14 @@ from envbuild.catalog import Catalog
 from envbuild.catalog.gpus import Gpu, find_gpu
 from envbuild.cluster.settings import ClusterSettings
 from envbuild.config import schema
+from envbuild.config.pyproject import origins_around
 from envbuild.config.read import read_toml, validated
 from envbuild.config.recipe import load_recipe
 from envbuild.config.settings import axis_of, image_settings
 from envbuild.config.tables import AxisTable, Lines, Table
 from envbuild.config.values import Vocabulary, parse_size
 from envbuild.errors import InputError
+from envbuild.files import fingerprint
 from envbuild.gate.settings import GateSettings, Waiver
 from envbuild.solver.image import Image
 from envbuild.solver.matrix import Axes, Matrix
@@ -46,7 +49,13 @@ class Project:
     suite: SuiteSettings
     gate: GateSettings
     cluster: ClusterSettings
+    name: str | None = None
     scratch: str = ""  # names a trial that keeps a lock and results of its own
+
+    @property
+    def image_name(self) -> str:
+        """The name under which the engine has this project's images. One that has no name is told by its path."""
+        return self.name or f"envbuild-{name_for(self.folder)}-{fingerprint(str(self.path.resolve()))[:6]}"
 
     @property
     def folder(self) -> Path:
@@ -61,7 +70,7 @@ class Project:
 
     @property
     def state(self) -> Path:
-        return self.path.with_name(".envbuild") / ("" if self._usual else self.path.stem) / self.scratch
+        return state_folder(self.path) / self.scratch
 
     @functools.cached_property
     def _usual(self) -> bool:
@@ -71,8 +80,24 @@ class Project:
         return Solver(self.catalog, self.context)
 
 
+def name_for(folder: Path) -> str:
+    """Return a project name that is as like its folder's as an image's name can be."""
+    words = re.findall("[a-z0-9]+", folder.resolve().name.lower()[:40])
+    return "-".join(word for word in words if word != "envbuild") or "project"
+
+
+def matrix_file(path: Path) -> Path:
+    """Return the matrix file that -f names, which may be a folder that has one."""
+    return path / "matrix.toml" if path.is_dir() else path
+
+
+def state_folder(path: Path) -> Path:
+    """Return the folder of a matrix file's results and logs."""
+    return path.with_name(".envbuild") / ("" if path.name == "matrix.toml" else path.stem)
+
+
 def load_project(path: Path, ignored: Collection[str] = ()) -> Project:
-    path = path / "matrix.toml" if path.is_dir() else path
+    path = matrix_file(path)
     if not os.path.lexists(path):
         raise InputError(f"there is no {path}", hint="`envbuild init` writes one, and -f names another")
     document, text = read_toml(path, schema.FORMAT)
@@ -89,9 +114,10 @@ def load_project(path: Path, ignored: Collection[str] = ()) -> Project:
     if (size := sum(axes.size for axes in (matrix.axes, *matrix.includes))) > MOST_CELLS:
         raise InputError(f"{path} has {size:,} cells", f"the limit is {MOST_CELLS:,}", "shorten an axis")
     rules += [DataRule(it.name, when(it), it.message, it.source or path.name, it.level) for it in file.rule]
+    image = replace(Image(), **image_settings(file.image, path))
     context = Context(
         targets=tuple(_target(table, known.gpus) for table in file.target),
-        image=replace(Image(), **image_settings(file.image, path)),
+        image=replace(image, origins=(*origins_around(path.absolute().parent), *image.origins)),
         overrides=tuple(Override(when(it), image_settings(it, path)) for it in file.override),
         rules=tuple(rules),
         ignored=frozenset(ignored),
@@ -113,6 +139,7 @@ def load_project(path: Path, ignored: Collection[str] = ()) -> Project:
         _suite(file.smoke, path, known),
         gate,
         _cluster(file.kubernetes, path),
+        file.name,
     )
 
 

@@ -1,87 +1,104 @@
-"""The packages that a user's requirements.txt or pyproject.toml asks for."""
+"""Reads the dependency files that a matrix names under `requirements`."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from envbuild.config.read import read_text, read_toml
-from envbuild.errors import InputError, did_you_mean
+from envbuild.catalog.recipe import Settings
+from envbuild.config.pyproject import read_pyproject
+from envbuild.config.read import read_text
+from envbuild.errors import InputError
+from envbuild.solver.demands import Hashed
 from envbuild.solver.spec import check_requirement
 
+DEEPEST_INCLUDE = 50
 _INCLUDE = re.compile(r"(?:-r|--requirement)[\s=]*(\S.*)")
-_HASH = re.compile(r"\s--hash[\s=]\S+")
-_WITHOUT_EFFECT = ("--require-hashes", "--prefer-binary", "--only-binary")
+_HASH = re.compile(r"\s--hash[\s=]+(\S+)")
+_WITHOUT_EFFECT = re.compile(r"--prefer-binary|--only-binary[\s=]+\S+")  # envbuild takes only wheels anyway
 _INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links", "--trusted-host", "--no-index")
 
 
-def read_requirements(folder: Path, named: str) -> list[str]:
-    """`pyproject.toml[train,dev]` takes in those extras or dependency groups."""
-    name, _, extras = named.removesuffix("]").partition("[") if named.endswith("]") else (named, "", "")
-    path, parts = folder / name, [it.strip() for it in extras.split(",") if it.strip()]
-    if path.suffix == ".toml":
-        found = list(_of_project(path, parts))
-    elif parts:
+def read_requirements(folder: Path, named: str) -> Settings:
+    """Return the image settings that a file asks for. `pyproject.toml[train,dev]` takes in those extras or groups."""
+    name, _, listed = named.removesuffix("]").partition("[") if named.endswith("]") else (named, "", "")
+    extras = [extra.strip() for extra in listed.split(",") if extra.strip()]
+    if name.endswith(".toml"):
+        return read_pyproject(folder / name, extras)
+    if extras:
         raise InputError(f"{named} names extras, which only a pyproject.toml has")
-    else:
-        found = list(_of_list(path, ()))
-    for place, text in found:
+    requirements = _RequirementsFiles()
+    requirements.read(folder / name)
+    if requirements.needs_hashes and requirements.unhashed:
+        raise InputError(f"{requirements.unhashed[0]} has no --hash", "--require-hashes asks for one on every line")
+    return {"packages": requirements.packages, "hashes": requirements.hashes}
+
+
+@dataclass
+class _RequirementsFiles:
+    """What a requirements.txt and the files that it includes have asked for so far."""
+
+    packages: list[str] = field(default_factory=list)
+    hashes: list[Hashed] = field(default_factory=list)
+    unhashed: list[str] = field(default_factory=list)  # the places of the requirements that have no hash
+    needs_hashes: bool = False
+    seen: set[Path] = field(default_factory=set)
+
+    def read(self, path: Path, including: tuple[Path, ...] = ()) -> None:
+        """Read one file. `including` has the files that led to it, the outermost first."""
+        text = read_text(path)
+        real_path = path.resolve()
+        if real_path in including:
+            raise InputError(f"{path} includes itself")
+        if len(including) > DEEPEST_INCLUDE:
+            why = f"the limit is {DEEPEST_INCLUDE} levels of -r, and {path} lies below that"
+            raise InputError(f"{including[0]} nests its includes too deeply", why, "list the files side by side")
+        if real_path in self.seen:
+            return
+        self.seen.add(real_path)
+        for number, line in _logical_lines(text):
+            place = f"line {number} of {path}"
+            if included := _INCLUDE.fullmatch(line):
+                self.read(path.parent / included[1], (*including, real_path))
+            elif line == "--require-hashes":
+                self.needs_hashes = True
+            elif not line.startswith("-"):
+                self._add_requirement(line, place)
+            elif not _WITHOUT_EFFECT.fullmatch(line):
+                raise _unusable_option(line, place)
+
+    def _add_requirement(self, line: str, place: str) -> None:
+        requirement = _HASH.sub("", line).strip()
         try:
-            check_requirement(text)
+            check_requirement(requirement)
         except ValueError as error:
             raise InputError(f"{place} can't be used", str(error), "install it in a step instead") from None
-    return [text for _, text in found]
+        self.packages.append(requirement)
+        hashes = _HASH.findall(line)
+        if not hashes:
+            self.unhashed.append(place)
+            return
+        for text in hashes:
+            if not re.fullmatch("sha256:[0-9a-fA-F]{64}", text):
+                why = f"{text[:80]!r} is not sha256: and 64 hexadecimal digits"
+                raise InputError(f"{place} has a hash that can't be checked", why)
+        self.hashes.append(Hashed(requirement, frozenset(text.removeprefix("sha256:").lower() for text in hashes)))
 
 
-def _of_list(path: Path, above: tuple[Path, ...]) -> Iterator[tuple[str, str]]:
-    if path.resolve() in above:
-        raise InputError(f"{path} includes itself")
+def _logical_lines(text: str) -> list[tuple[int, str]]:
+    """Return the lines that are left once comments are dropped and continued lines are joined, with their numbers."""
+    lines = []
     pending = ""
-    for number, raw in enumerate([*read_text(path).split("\n"), ""], 1):
+    for number, raw in enumerate([*text.split("\n"), ""], 1):
         line = pending + re.sub(r"(^|\s)#.*", "", raw).rstrip()
         pending = line[:-1] if line.endswith("\\") else ""
-        line, place = _HASH.sub("", line).strip(), f"line {number} of {path}"
-        if pending or not line or line.startswith(_WITHOUT_EFFECT):
-            continue
-        if included := _INCLUDE.fullmatch(line):
-            yield from _of_list(path.parent / included[1], (*above, path.resolve()))
-        elif line.startswith("-"):
-            option = re.split(r"[\s=]", line)[0]
-            why = "indexes come from your uv settings" if option in _INDEX_OPTIONS else "only packages and -r are read"
-            raise InputError(f"{place} has {option}, which can't be used", why)
-        else:
-            yield place, line
+        if line.strip() and not line.endswith("\\"):
+            lines.append((number, line.strip()))
+    return lines
 
 
-def _of_project(path: Path, extras: list[str]) -> Iterator[tuple[str, str]]:
-    document = read_toml(path)[0]
-    try:
-        project = document.get("project", {})
-        if not extras and (not project or "dependencies" in project.get("dynamic", ())):
-            why = "they must stand in the file itself, under [project]"
-            raise InputError(f"{path} doesn't list its dependencies", why, "name a requirements.txt instead")
-        groups = {**document.get("dependency-groups", {}), **project.get("optional-dependencies", {})}
-        wanted = [*project.get("dependencies", ()), *({"include-group": extra} for extra in extras)]
-        yield from ((f"a dependency in {path}", text) for text in _flat(path, wanted, groups, project, set()))
-    except (AttributeError, TypeError, KeyError) as error:
-        raise InputError(f"{path} is not a valid pyproject.toml", f"{type(error).__name__}: {error}") from None
-
-
-def _flat(
-    path: Path, wanted: list[Any], groups: Mapping[str, Any], project: Mapping[str, Any], seen: set[str]
-) -> Iterator[str]:
-    own = re.sub(r"[-_.]+", "[-_.]+", re.sub(r"[^\w.-]", "", project.get("name", "")))
-    for item in wanted:
-        if isinstance(item, str) and not (own and re.fullmatch(rf"{own}\s*\[.*\]", item.strip(), re.IGNORECASE)):
-            yield item
-            continue
-        for name in (
-            re.findall(r"[\w.-]+", item.partition("[")[2]) if isinstance(item, str) else [item["include-group"]]
-        ):
-            if name not in groups:
-                raise InputError(f"{path} has no extra or group {name!r}{did_you_mean(name, groups)}")
-            if name not in seen:
-                seen.add(name)
-                yield from _flat(path, list(groups[name]), groups, project, seen)
+def _unusable_option(line: str, place: str) -> InputError:
+    option = re.split(r"[\s=]", line)[0]
+    why = "indexes come from your uv or pip settings" if option in _INDEX_OPTIONS else "only packages and -r are read"
+    return InputError(f"{place} has {option}, which can't be used", why)

@@ -174,6 +174,8 @@ class KubernetesTable(Table):
 
 class MatrixFile(Table):
     format: Literal[1] = 1
+    name: values.PROJECT_NAME | None = None
+    """The project's name. Its images are also tagged NAME:ID."""
     recipes: Lines = []
     """Files that describe more frameworks."""
     matrix: AxesTable

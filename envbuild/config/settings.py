@@ -24,13 +24,13 @@ def image_settings(table: ImageTable, path: Path) -> Settings:
     settings: dict[str, Any] = {key: getattr(table, key) for key in given - {"requirements", "source", "step"}}
     if "glibc" in given:
         settings["glibc"] = (*parse_version("glibc", settings["glibc"]), 0)[:2]
-    if table.requirements:
-        listed = [text for name in table.requirements for text in read_requirements(path.parent, name)]
-        settings["packages"] = [*table.packages, *listed]
+    for name in table.requirements:
+        for key, asked in read_requirements(path.parent, name).items():
+            settings[key] = [*settings.get(key, ()), *asked]
     if table.source:
         settings["sources"] = [_source(it, folder) for it in table.source]
     if table.step:
-        settings["steps"] = [Step(it.run, it.gpu, it.network) for it in table.step]
+        settings["steps"] = [Step(step.run, step.gpu, step.network) for step in table.step]
     if "dockerfile" in given:
         settings["dockerfile"] = [table.dockerfile] if table.dockerfile else []
     if "files" in given:

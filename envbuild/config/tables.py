@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 from envbuild.catalog.recipe import AxisCondition
 from envbuild.config import values
 from envbuild.config.values import Tables, one_or_more, version, version_range
+from envbuild.shell import strict_script
 from envbuild.solver.image import DEFAULT_BASE
 
 Frameworks = one_or_more(values.FRAMEWORK, 1)
@@ -99,7 +100,7 @@ class SourceTable(Table):
 
 class StepTable(Table):
     run: values.SCRIPT
-    """Lines for /bin/sh -e, run as root."""
+    """Lines for bash, run as root. The step fails as soon as a line, or any part of a pipe, fails."""
     gpu: bool = False
     """Give it the host's GPUs. With none, the cell is an error."""
     network: bool = False
@@ -128,7 +129,7 @@ class ImageTable(Table):
     gcc: values.GCC = ""
     """A gcc from conda-forge, such as "11"."""
     env: dict[values.VARIABLE, values.LINE] = {}
-    """Environment variables."""
+    """Environment variables. A search path can be extended: PATH = "/opt/tools/bin:$PATH"."""
     source: Tables[SourceTable] = []
     """Archives and git commits for the steps."""
     files: Paths = []
@@ -157,7 +158,7 @@ class CommandTable(Table):
     script: values.LINE | None = None
     """A Python file, relative to this one."""
     command: str | list[str] | None = None
-    """A program and its arguments, or one line for /bin/sh."""
+    """A program and its arguments, or lines for bash, none of which may fail."""
     files: Lines = []
     """Files and folders to copy into its working directory."""
     timeout: int | None = Field(default=None, ge=1)
@@ -170,7 +171,11 @@ class CommandTable(Table):
 
     @property
     def arguments(self) -> tuple[str, ...]:
-        return ("/bin/sh", "-c", self.command) if isinstance(self.command, str) else tuple(self.command or ())
+        return (
+            ("/bin/sh", "-c", strict_script(self.command))
+            if isinstance(self.command, str)
+            else tuple(self.command or ())
+        )
 
     @property
     def needed(self) -> list[str]:

@@ -16,6 +16,7 @@ from envbuild.versions import driver_text
 _TEXT = """\
 # `envbuild matrix` shows which of these cells can work, and `envbuild matrix --build` builds and tests them.
 format = 1
+name = "{name}"  # images are tagged {name}:ID
 
 [matrix]
 framework = {framework}  # also tensorflow, cupy, onnxruntime; a range takes the newest that fits
@@ -43,37 +44,50 @@ apt = []
 _NO_TARGET = '# [[target]]\n# gpu = "A100"  # or "sm_80", or an instance type\n# driver = "550.127.05"'
 
 
-def first_matrix(specs: Sequence[FrameworkSpec], target: Target | None, insist: bool) -> str:
-    """Unless the user insists on them, frameworks that nothing fits are left out."""
-    solver = Solver(Catalog(), Context(targets=(target,) if target else ()))
-    solved = [solver.solve(Request(spec)) for spec in specs]
-    cells = [cell for cell in solved if not cell.reasons]
-    if not cells or (insist and len(cells) < len(solved)):
-        miss = next(cell for cell in solved if cell.reasons)
-        what = f"no image of {miss.request.spec} can be made" + (f" for {target}" if target else "")
-        raise EnvbuildError(what, miss.reasons[0].message, "`envbuild check` says what would work")
+def first_matrix(name: str, specs: Sequence[FrameworkSpec], targets: Sequence[Target], insist: bool) -> str:
+    """Return the text of a matrix file in which every target has a cell.
 
-    cells = _on_one_cuda(solver, cells) or cells
-    floors = [solver.catalog.driver_floor(cell.chosen.cuda) or () for cell in cells]
+    Unless the user insists on them, frameworks that nothing fits are left out.
+    """
+    cells = _cells_for(specs, targets, insist)
+    for target in targets:  # no one stack serves machines that are too far apart
+        if not any(target in cell.serves for cell in cells):
+            cells += _cells_for(specs, [target], insist)
+    catalog = Catalog()
+    floors = [catalog.driver_floor(cell.chosen.cuda) or () for cell in cells]
 
     def listed(values: Sequence[str | None]) -> str:
         return json.dumps(list(dict.fromkeys(values)))
 
     return _TEXT.format(
+        name=name,
         framework=listed([_pinned(cell) for cell in cells]),
         cuda=listed([cell.cuda for cell in cells]),
         driver=driver_text(max(floors)),
         python=listed([cell.python for cell in cells]),
-        target=_target_table(target) if target else _NO_TARGET,
+        target="\n\n".join(map(_target_table, targets)) or _NO_TARGET,
         base=DEFAULT_BASE,
     )
+
+
+def _cells_for(specs: Sequence[FrameworkSpec], targets: Sequence[Target], insist: bool) -> list[Cell]:
+    solver = Solver(Catalog(), Context(targets=tuple(targets)))
+    solved = [solver.solve(Request(spec)) for spec in specs]
+    cells = [cell for cell in solved if not cell.reasons]
+    if not cells or (insist and len(cells) < len(solved)):
+        miss = next(cell for cell in solved if cell.reasons)
+        machines = f" for {' or '.join(map(str, targets))}" if targets else ""
+        what = f"no image of {miss.request.spec} can be made{machines}"
+        raise EnvbuildError(what, miss.reasons[0].message, "`envbuild check` says what would work")
+    return _on_one_cuda(solver, cells) or cells
 
 
 def _on_one_cuda(solver: Solver, cells: Sequence[Cell]) -> list[Cell] | None:
     """The same releases on a CUDA that suits them all, so that no cell of the first grid is rejected."""
     for cuda in sorted(cell.chosen.cuda.version for cell in cells):
         moved = [solver.solve(Request(it.request.spec.pinned(it.chosen.build.version), cuda)) for it in cells]
-        if not any(cell.reasons or cell.support == "unknown" for cell in moved):
+        serves_as_many = all(len(new.serves) >= len(old.serves) for new, old in zip(moved, cells, strict=True))
+        if serves_as_many and not any(cell.reasons or cell.support == "unknown" for cell in moved):
             return moved
     return None
 

@@ -92,6 +92,12 @@ def parse_size(text: str) -> int:
     return size
 
 
+def _project_name(text: str) -> None:
+    _matching(r"(?=.{1,64}$)[a-z0-9]+([._-][a-z0-9]+)*", "a name of lower-case letters, digits, dots and dashes")(text)
+    if text.strip().partition("-")[0] == "envbuild":
+        raise ValueError(f"{text!r} starts like the names that envbuild gives to images of its own")
+
+
 def _one_line(text: str) -> str:
     if re.search(r"[\x00-\x1f\x7f]", text):
         raise ValueError("a line break or control character can't be used here")
@@ -164,6 +170,7 @@ COMMIT = checked(
 )
 SCRIPT, INSTRUCTIONS = checked(_script, False), checked(_instructions, False)
 NAME = checked(_matching(r"[a-z0-9][a-z0-9._-]{0,63}", "a name of lower-case letters, digits, dots and dashes"), False)
+PROJECT_NAME = checked(_project_name, False)
 VARIABLE = checked(_matching(r"[A-Za-z_][A-Za-z0-9_]*", "an environment variable's name"), False)
 CAPABILITY = checked(_matching(r"[0-9]{1,2}\.[0-9]", 'a compute capability such as "8.6"'))
 CUBIN = checked(_matching(r"[0-9]{1,2}\.[0-9][af]?", 'a compute capability such as "8.6" or "9.0a"'))

@@ -22,6 +22,18 @@ _WHITESPACE = bytes.maketrans(b"\r\t", b"\n ")
 _CONTROLS = bytes(code for code in (*range(32), 127) if code not in b"\n\r\t")
 
 
+_PLAIN = {
+    **dict.fromkeys("\u00a0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B))), " "),
+    **dict.fromkeys("\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff", ""),  # invisible
+    **dict.fromkeys("\u2010\u2011\u2012\u2013\u2212", "-"),
+    **dict.fromkeys("\u2018\u2019", "'"),
+    **dict.fromkeys("\u201c\u201d", '"'),
+    **dict.fromkeys("\u0085\u2028\u2029", "\n"),
+    "\u2026": "...",
+}
+_TYPOGRAPHY = re.compile(f"[{''.join(_PLAIN)}]")
+
+
 class Window(NamedTuple):
     """`text[start:end]` is new. Around it lie up to CONTEXT bytes that belong to the neighbouring windows."""
 
@@ -87,7 +99,12 @@ def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
     wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and head.count(0) * 8 > len(head)
     decoder = codecs.getincrementaldecoder("utf-16" if wide else "utf-8")("ignore")
     for block in blocks:
-        yield decoder.decode(block).encode()
+        yield _as_typed(decoder.decode(block)).encode()
+
+
+def _as_typed(text: str) -> str:
+    """Undo what a web page, a chat or a word processor does to a pasted message."""
+    return text if text.isascii() else _TYPOGRAPHY.sub(lambda found: _PLAIN[found[0]], text)
 
 
 def _without_escapes(blocks: Iterable[bytes]) -> Iterator[bytes]:

@@ -20,7 +20,9 @@ class Baseline:
         self.repositories = [Repository(name, key) for name in names if Path(name) not in files]
         if key and not self.repositories:
             raise InputError("--key is for a --baseline that is a repository")
-        self.rows = merge(row for path in files or [usual] * (not names and usual.exists()) for row in read_rows(path))
+        self.files = [usual] if not names and usual.exists() else files
+        sections = ("baseline", "cells")  # a gate that wrote over its own baseline has kept that in the first
+        self.rows = merge(row for path in self.files for part in sections for row in read_rows(path, section=part))
         self.level, self.gaps = level, gaps_in(files)
 
     def find(self, origin: Cell, candidate_id: str, axes: Sequence[str]) -> Row | None:

@@ -166,7 +166,9 @@ class Bisection:
         matrix = Matrix(single(request), (), tuple(self._earlier))
         project = replace(project, matrix=matrix, context=context, scratch="bisect")
         self._earlier.append(single(request))
-        return Workspace(project, [project.solver().solve(request).id], seed=self._seed)
+        cell_id = project.solver().solve(request).id
+        project = replace(project, suite=replace(project.suite, stands_for={cell_id: [self.cell]}))
+        return Workspace(project, [cell_id], seed=self._seed)
 
     def _mark(self, release: str) -> Mark:
         trial = self._workspace_with(release)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections import Counter
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from typing import Literal
 from pydantic import TypeAdapter, ValidationError
 
 from envbuild.errors import InputError
+from envbuild.files import write_text
 from envbuild.gate.verdict import Finding
 from envbuild.records import Level
 
@@ -29,6 +31,7 @@ class GateReport:
     level: Level
     summary: str
     candidates: list[Tried]
+    finished: bool = True  # False once a later gate has begun, until that one writes its own verdict
 
 
 def read_gate(path: Path) -> GateReport | None:
@@ -38,6 +41,19 @@ def read_gate(path: Path) -> GateReport | None:
         return TypeAdapter(GateReport).validate_python(document) if "candidates" in document else None
     except ValidationError as error:
         raise InputError(f"{path} is damaged", error.errors()[0]["msg"]) from None
+
+
+def withdraw_verdict(path: Path) -> None:
+    """Turn an earlier gate's file red as a new gate begins, so that one which breaks off leaves no green behind.
+
+    Its cells stay, since they may be this gate's baseline or a later one's.
+    """
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, RecursionError):
+        document = json.loads(path.read_bytes())
+        candidates = [{**tried, "change": None} for tried in document["candidates"]]
+        words = "the latest gate did not finish; these cells are from the one before it."
+        document |= {"verdict": "red", "summary": words, "candidates": candidates, "finished": False}
+        write_text(path, json.dumps(document, indent=1) + "\n")
 
 
 def summary(tried: Sequence[Tried], code: int) -> str:

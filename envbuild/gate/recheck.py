@@ -17,6 +17,7 @@ from envbuild.records import Row, selects
 from envbuild.release.certificate import RefusedError
 from envbuild.release.repository import Published, Repository, RevokedError
 from envbuild.suite.adhoc import Wish, smoke_image
+from envbuild.suite.required import BUILT_IN
 from envbuild.suite.settings import SuiteSettings
 from envbuild.workspace import Workspace
 
@@ -44,7 +45,7 @@ def recheck(
             if not finding.measured:
                 break
         if run:
-            findings.append(finding)
+            findings.append(_unless_checks_are_missing(finding, published.row, run))
             rows.append(row.model_copy(update={"staged": published.reference}))
         else:
             findings.append(replace(finding, verdict="not-yet-supported", detail="it is not for this host's GPU"))
@@ -71,3 +72,14 @@ def _run(published: Published, wish: Wish, progress: Progress) -> Run | None:
         return smoke_image(published.reference, None, wish, progress).run
     except (MachineError, InputError) as error:
         return Run(device=device.kind, error=str(error))
+
+
+def _unless_checks_are_missing(finding: Finding, certified: Row, run: Run) -> Finding:
+    """An image's own checks are in its matrix file. Without them, a pass says less than the certificate does."""
+    had = {check.name for earlier in certified.runs if earlier.device == run.device for check in earlier.checks}
+    own = {name for name in had if name.rpartition("/")[2] not in BUILT_IN}
+    missing = sorted(own - {check.name for check in run.checks})
+    if finding.verdict != "pass" or not missing:
+        return finding
+    detail = f"its certificate has the check {', '.join(missing)}, which didn't run; pass -f with its matrix file"
+    return replace(finding, verdict="no-evidence", detail=detail)

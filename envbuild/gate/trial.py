@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from envbuild.catalog.nvidia import applicable
 from envbuild.gate.baseline import Baseline
 from envbuild.gate.candidates import Candidate, adoption, single
 from envbuild.gate.document import Tried
@@ -40,7 +41,7 @@ class Gate:
     stored_shard: StoredShard | None = None
 
     def run(self, candidates: Sequence[Candidate], shard: Shard | None = None) -> list[Tried]:
-        pairs = [pair for candidate in candidates for pair in self._pairs(candidate)]
+        pairs = self._all_pairs(candidates)
         if shard:
             cells = {pair.cell.id: pair.cell for pair in pairs}.values()
             own = sorted(cell.id for cell in split(list(cells), shard.total)[shard.number - 1])
@@ -55,7 +56,7 @@ class Gate:
 
     def gather(self, candidates: Sequence[Candidate], paths: Sequence[Path]) -> list[Tried]:
         """Judge what the shards of this very gate found, and build nothing."""
-        pairs = [pair for candidate in candidates for pair in self._pairs(candidate)]
+        pairs = self._all_pairs(candidates)
         whole = self.workspace.split_of(pair.cell for pair in pairs)
         own = [path for path in paths if {shard.split for shard in read_shards(path)} == {whole}]
         others = [f"{path} is not a shard of this gate, matrix and lock" for path in paths if path not in own]
@@ -105,9 +106,20 @@ class Gate:
                 self.progress.say(f"{outcome.cell.id}: leaving out runs that had another lock, suite or settings.")
             (self.rows[outcome.cell.id],) = merge([replace(outcome, runs=(*outcome.runs, *usable)).row])
 
+    def _all_pairs(self, candidates: Sequence[Candidate]) -> list[_Pair]:
+        """Return every candidate's cells. From now on, each has the checks of the matrix's cells that it varies."""
+        pairs = [pair for candidate in candidates for pair in self._pairs(candidate)]
+        origins: dict[str, list[Cell]] = {}
+        for pair in pairs:
+            origins.setdefault(pair.cell.id, []).append(pair.origin)
+        project = self.workspace.project
+        self.workspace.project = replace(project, suite=replace(project.suite, stands_for=origins))
+        return pairs
+
     def _findings(self, pair: _Pair) -> list[Finding]:
         targets = [StoredTarget(**target.json()) if target else None for target in self._targets_of(pair)]
-        return [self.rules.judge(self.rows[pair.cell.id], pair.baseline, target) for target in targets]
+        row = self.rows[pair.cell.id]
+        return [self.rules.judge(row, pair.baseline, target, _lost_packages(pair, row)) for target in targets]
 
     def _conclude(self, candidate: Candidate, pairs: Sequence[_Pair]) -> Tried:
         findings = list(dict.fromkeys(finding for pair in pairs for finding in self._findings(pair)))
@@ -119,3 +131,14 @@ class Gate:
         return Tried(
             str(candidate), findings, adoption(self.workspace.project, candidate, passed, self.workspace.cells)
         )
+
+
+def _lost_packages(pair: _Pair, row: Row) -> list[str]:
+    """Name what an override gives to the matrix's cell and not to the candidate, unless that gets others instead."""
+    if pair.cell.reasons or row.lock is None:
+        return []
+    before, after = (
+        {requirement.name for requirement in applicable(cell.chosen.image.packages, cell.chosen.python)}
+        for cell in (pair.origin, pair.cell)
+    )
+    return [] if after - before else sorted(before - after - {file.name for file in row.lock.files})

@@ -48,13 +48,19 @@ class Rules:
     settings: GateSettings
     today: datetime.date
 
-    def judge(self, row: Row, baseline: Row | None, target: StoredTarget | None) -> Finding:
+    def judge(self, row: Row, baseline: Row | None, target: StoredTarget | None, lost: Sequence[str] = ()) -> Finding:
+        """Judge a candidate on one target. `lost` names packages that the matrix's cell has and the candidate lacks."""
         word, detail = self._judge(row, baseline, target)
         failed = {check.name for run in _runs_for(row, target) for check in run.failures}
+        if row.status == "rejected":
+            failed = {BUILD}
+        elif lost and word == "pass":
+            word, failed = "regression", {BUILD}
+            detail = f"it is built without {', '.join(lost)}, as no [[override]] gives that to this release"
         measured = word == "regression" and not failed
         if word in ("regression", "failed") and (waiver := self._waiver(row, failed or {"cifar10"})):
             # What the waiver doesn't name is judged as if its checks had passed. A failed build leaves nothing.
-            rest = self._judge(_excused(row, failed), baseline, target) if failed - {BUILD} else ("pass", "")
+            rest = self._judge(_excused(row, failed), baseline, target, failed) if failed - {BUILD} else ("pass", "")
             if waiver.until < self.today:
                 detail += f" (its waiver ended on {waiver.until})"
             elif rest[0] == "pass" or (rest[0] == "regression" and self._waiver(row, {*failed, "cifar10"}) == waiver):
@@ -64,10 +70,11 @@ class Rules:
         names = baseline.id if baseline else None, target.name if target else None
         return Finding(row.id, *names, word, detail, measured)
 
-    def _judge(self, row: Row, baseline: Row | None, target: StoredTarget | None) -> tuple[Word, str]:
+    def _judge(
+        self, row: Row, baseline: Row | None, target: StoredTarget | None, waived: Collection[str] = ()
+    ) -> tuple[Word, str]:
         if row.status == "rejected":
-            unbuilt = [reason for reason in row.reasons if reason.axis not in MACHINE_AXES]
-            return "not-yet-supported" if unbuilt else "drops-target", (unbuilt or row.reasons)[0].message
+            return _judge_rejection(row, baseline)
         if why := _unserved(row, target):
             return "drops-target", why
         before = _runs_for(baseline, target) if baseline else []
@@ -90,9 +97,10 @@ class Rules:
             return "regression", worse[0]
         if failed_before:
             return "pass", "the baseline failed"
-        return "pass", "training was not compared, as the data differs" if any(
-            map(_trainings, runs)
-        ) and not pairs else ""
+        trained = {name for run in (*earlier, *runs) for name in _trainings(run)}
+        if uncompared := sorted(trained - {name for _, _, name in pairs} - set(waived)):
+            return "no-evidence", _why_uncompared(uncompared[0], earlier, runs)
+        return "pass", ""
 
     def _worse(self, old: Run, new: Run, name: str) -> Iterator[str]:
         before, after = _trainings(old)[name], _trainings(new)[name]
@@ -100,7 +108,13 @@ class Rules:
         variance = sum(it["accuracy"] * (1 - it["accuracy"]) / it.get("held_out", 1000) for it in (before, after))
         if before["accuracy"] - after["accuracy"] > NOISE * math.sqrt(variance):
             yield f"{whose}accuracy fell from {before['accuracy']:.0%} to {after['accuracy']:.0%}"
-        if new.gpu and new.gpu == old.gpu and after["step_seconds"] > before["step_seconds"] * self.settings.slowdown:
+        is_timed = all(isinstance(data.get("step_seconds"), int | float) for data in (before, after))
+        if (
+            is_timed
+            and new.gpu
+            and new.gpu == old.gpu
+            and after["step_seconds"] > before["step_seconds"] * self.settings.slowdown
+        ):
             times = f"{after['step_seconds'] * 1000:.2f} ms, up from {before['step_seconds'] * 1000:.2f} ms"
             yield f"{whose}a training step on the {new.gpu} takes {times}"
 
@@ -112,11 +126,28 @@ class Rules:
         matching = [
             waiver
             for waiver in self.settings.waivers
-            if waiver.when.takes_built(*release, cuda, cudnn if row.cudnn else None, python)
+            if waiver.when.takes_built(*release, cuda if row.cuda else (), cudnn if row.cudnn else None, python)
             and waiver.when.takes_axes(row.axes)
             and (not waiver.checks or waiver.checks.issuperset(checks))
         ]
         return max(matching, key=lambda waiver: waiver.until, default=None)
+
+
+def _judge_rejection(row: Row, baseline: Row | None) -> tuple[Word, str]:
+    """A release that the framework lacks a build for is no fault. One that the user's packages can't go with is."""
+    unbuilt = [reason for reason in row.reasons if reason.axis not in MACHINE_AXES]
+    if not unbuilt:
+        return "drops-target", row.reasons[0].message
+    if others := [reason for reason in unbuilt if reason.axis != "package"]:
+        return "not-yet-supported", others[0].message
+    return "regression" if baseline and reaches(baseline.status, "verified") else "failed", unbuilt[0].message
+
+
+def _why_uncompared(name: str, earlier: Sequence[Run], runs: Sequence[Run]) -> str:
+    sides = {"baseline": earlier, "candidate": runs}
+    lacking = [side for side, its_runs in sides.items() if all(name not in _trainings(run) for run in its_runs)]
+    why = f"the {lacking[0]} reports none" if lacking else "the baseline trained on other data, or for another time"
+    return f"the accuracy of {name} can't be compared, as {why}; test the baseline again with the same settings"
 
 
 def _unserved(row: Row, target: StoredTarget | None) -> str | None:
@@ -149,13 +180,16 @@ def _trainings(run: Run) -> dict[str, dict[str, Any]]:
     """By check, as a second framework has its own. A recipe's command may report figures of any kind."""
 
     def has_figures(data: dict[str, Any]) -> bool:
-        figures = [data.get("accuracy"), data.get("step_seconds"), data.get("held_out", 1000)]
-        return all(isinstance(it, int | float) for it in figures) and 0 <= data["accuracy"] <= 1 <= (figures[2] or 0)
+        figures = [data.get("accuracy"), data.get("held_out", 1000)]
+        return all(isinstance(it, int | float) for it in figures) and 0 <= data["accuracy"] <= 1 <= (figures[1] or 0)
 
     return {it.name: it.data for it in run.checks if it.name.rpartition("/")[2] == "cifar10" and has_figures(it.data)}
 
 
 def _comparable(old: Run, new: Run) -> list[str]:
+    """Name the trainings that both runs did on the same data and for as long."""
+    if old.cifar10_id and new.cifar10_id and old.cifar10_id != new.cifar10_id:
+        return []
     before, after = _trainings(old), _trainings(new)
     keys = "kind", "images", "epochs"
     return [

@@ -19,21 +19,32 @@ from typing import IO, Any
 from envbuild import running
 from envbuild.engine import NO_GPUS, STOPPED, Container, Gpus, Launch, build_failure
 from envbuild.errors import BuildError, MachineError
-from envbuild.files import CHUNK, named_files, sha256_file, shipped
+from envbuild.files import CHUNK, sha256_file, shipped
 from envbuild.images import PYTHON, render
 from envbuild.images.layers import Layer, keep_blocks
 from envbuild.images.loader import Built, Loader, stage_name
 from envbuild.images.tar import MTIME, Entry, archive, folder_entries, with_folders
+from envbuild.shell import strict_script
 from envbuild.solver.image import Image, Source, Step
 from envbuild.solver.model import Cell
+from envbuild.user_files.collect import Collected, for_image
 
 _HOME = "/envbuild-build"
 _LONGEST = 24 * 3600  # seconds for the steps of one container
 Config = Mapping[str, Any]
 
 
+def collect_files(image: Image) -> Collected:
+    """Return the user's files for an image's steps and Dockerfile, with what was left out of their folders."""
+    collected = Collected()
+    for folder, name in image.files:
+        collected.add(for_image(folder, name))
+    return collected
+
+
 def own_files(image: Image) -> dict[str, Path]:
-    return {name: path for folder, named in image.files for name, path in named_files(folder, named).items()}
+    """Return the user's files by their paths in the steps' working folder."""
+    return collect_files(image).files
 
 
 def additions_of(cell: Cell) -> list[object]:
@@ -42,7 +53,8 @@ def additions_of(cell: Cell) -> list[object]:
     if not (image.steps or render.is_customised(image)):
         return []
     files = {name: [sha256_file(path), Entry.of_file(name, path).mode] for name, path in own_files(image).items()}
-    return [[image.steps, files, [(it.name, it.sha256 or it.commit) for it in image.sources]]]
+    steps = [step._replace(run=strict_script(step.run)) for step in image.steps]
+    return [[steps, files, [(it.name, it.sha256 or it.commit) for it in image.sources]]]
 
 
 class Additions:
@@ -73,7 +85,10 @@ class Additions:
         groups = [list(it) for _, it in itertools.groupby(enumerate(image.steps, 1), lambda pair: pair[1][1:])]
         with tempfile.TemporaryFile(dir=running.scratch()) as work:
             for group in groups:
-                plan = {"sources": [it.name for it in sources], "steps": [(at, step.run) for at, step in group]}
+                plan = {
+                    "sources": [it.name for it in sources],
+                    "steps": [(at, strict_script(step.run)) for at, step in group],
+                }
                 files = [Entry.of_bytes(f"{_HOME[1:]}/steps.json", json.dumps(plan).encode())]
                 files += [Entry.of_file(f"{_HOME[1:]}/sources/{at}", self.fetch(it)) for at, it in enumerate(sources)]
                 if not layers:

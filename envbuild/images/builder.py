@@ -13,6 +13,7 @@ from envbuild.images import render
 from envbuild.images.additions import Additions, additions_of
 from envbuild.images.base import Bases, base_key, check_base_stack
 from envbuild.images.blueprint import Blueprint, find_blueprint
+from envbuild.images.claims import Claimant
 from envbuild.images.finishing import Finisher, scripts_version
 from envbuild.images.layers import LAYOUT, Layer, empty_layer
 from envbuild.images.loader import NOTHING, Below, Built, Loader, stage_name
@@ -68,8 +69,10 @@ class Builder:
         progress: Progress,
         repository: str = REPOSITORY,
         offline: bool = False,
+        claimant: Claimant | None = None,
     ) -> None:
-        """`gpus` gives those for a build step, or raises."""
+        """`gpus` gives those for a build step, or raises. A gate's or a bisect's images have no `claimant`."""
+        self.claimant = claimant
         self.engine, self.lock, self.wait_for = engine, lock, fetcher.wait
         self.progress, self.repository = progress, repository
         self.loader, self.finisher = Loader(engine, self._prepare), Finisher(engine, lock)
@@ -83,6 +86,18 @@ class Builder:
     def name(self, cell: Cell, config_digest: str | None = None) -> str:
         """The moving name, or the one that stays with this very image."""
         return f"{self.repository}:{cell.id}" + (f"-{config_digest[7:19]}" if config_digest else "")
+
+    def _tags(self, cell: Cell, config_digest: str) -> list[str]:
+        of_project = [f"{self.claimant.name}:{cell.id}"] if self.claimant else []
+        return [self.name(cell), self.name(cell, config_digest), *of_project]
+
+    def adopt(self, cell: Cell, built: Built) -> None:
+        """Make an image the cell's: give it its tags, and note that this project uses it."""
+        if self.claimant:
+            self.claimant.claim(cell.id, built.config_digest)
+        for tag in self._tags(cell, built.config_digest):
+            if tag not in built.tags:
+                self.engine.tag(built.id, tag)
 
     def find(self, cell: Cell) -> Built | None:
         return self.loader.find(find_cell_blueprint(cell, self.lock))
@@ -101,7 +116,7 @@ class Builder:
 
     def drop(self, cell: Cell, blueprint: Blueprint, kept: Collection[str]) -> None:
         """Remove a cell's image, and from the cache each layer above its base whose key is not in `kept`."""
-        for name in (self.name(cell), self.name(cell, blueprint.config_digest)):
+        for name in self._tags(cell, blueprint.config_digest):
             self.engine.discard(name)
         base = self.bases.blueprint(cell.chosen.image)
         for layer in blueprint.layers[len(base.layers) if base else 0 :]:

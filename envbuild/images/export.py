@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from envbuild.config.values import BOOTSTRAP
 from envbuild.errors import InputError, redact
 from envbuild.files import write_text
 from envbuild.images import bootstrap, render
-from envbuild.images.additions import own_files
+from envbuild.images.additions import collect_files
 from envbuild.images.launchers import LAUNCHERS
 from envbuild.lock.file import Lock
 from envbuild.lock.pylock import pylock
@@ -21,6 +22,7 @@ from envbuild.progress import Progress
 from envbuild.records import Level
 from envbuild.release.tags import at_level
 from envbuild.solver.model import Cell, glibc_of
+from envbuild.user_files.collect import left_out_notes
 
 
 def write_rendered(cells: Sequence[Cell], lock: Lock, folder: Path) -> list[Path]:
@@ -37,11 +39,16 @@ def _written(texts: Mapping[Path, str]) -> list[Path]:
     return list(texts)
 
 
-def write_launchers(kind: str, cells: Sequence[Cell], folder: Path, repository: str | None, level: Level) -> list[Path]:
-    """Each names the cell's moving tag: in a repository, or else in this engine."""
-    name, make = LAUNCHERS[kind]
-    images = {it.id: f"{repository}:{at_level(it.id, level)}" if repository else f"envbuild:{it.id}" for it in cells}
-    return _written({folder / cell.id / name: make(cell, images[cell.id], not repository) for cell in cells})
+def write_launchers(
+    kind: str, cells: Sequence[Cell], folder: Path, local_name: str, repository: str | None, level: Level
+) -> list[Path]:
+    """Write files that name each cell's moving tag: in a repository, or else in this engine under `local_name`."""
+    filename, make = LAUNCHERS[kind]
+    texts = {}
+    for cell in cells:
+        image = f"{repository}:{at_level(cell.id, level)}" if repository else f"{local_name}:{cell.id}"
+        texts[folder / cell.id / filename] = make(cell, image, not repository)
+    return _written(texts)
 
 
 def write_pylocks(cells: Sequence[Cell], lock: Lock, folder: Path, fetcher: Fetcher) -> list[Path]:
@@ -65,7 +72,11 @@ def write_standalone(cells: Sequence[Cell], lock: Lock, folder: Path, progress: 
             raise InputError(f"{cell.id} has no standalone Dockerfile", f"only envbuild installs its {parts}", hint)
     written = []
     for cell in cells:
-        context, extras = folder / cell.id, {**own_files(cell.chosen.image), "certificates.pem": certificates}
+        own = collect_files(cell.chosen.image)
+        for note in left_out_notes(cell.id, own.left_out):
+            progress.say(note)
+        own.files.pop(".dockerignore", None)  # it has been obeyed, and the export needs that name
+        context, extras = folder / cell.id, {**own.files, "certificates.pem": certificates}
         suite, stamp = cell.chosen.image.base.removeprefix(BOOTSTRAP), lock.refreshed.get(cell.chosen.image.base)
         if suite != cell.chosen.image.base and bootstrap.can_bootstrap(suite, stamp):
             with progress.step(f"bootstrap {suite}", quiet=True):
@@ -75,8 +86,15 @@ def write_standalone(cells: Sequence[Cell], lock: Lock, folder: Path, progress: 
         if extras.pop("Dockerfile", None):
             raise InputError(f"{cell.id} has a file named Dockerfile", "the export needs that name", "rename yours")
         written += _written({context / "Dockerfile": text})
+        write_text(context / ".dockerignore", _ignoring_all_but(name for name, source in extras.items() if source))
         for name, source in extras.items():
             if source:
                 (context / name).parent.mkdir(parents=True, exist_ok=True)
                 written.append(Path(shutil.copy(source, context / name)))
     return written
+
+
+def _ignoring_all_but(names: Iterable[str]) -> str:
+    """Return a .dockerignore that keeps out of the image whatever an earlier export has left in its folder."""
+    escaped = (re.sub(r"[][*?\\]", r"\\\g<0>", name) for name in names)
+    return "".join(["*\n", *(f"!{name}\n" for name in escaped)])

@@ -6,7 +6,7 @@ import functools
 import json
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,12 +24,36 @@ from envbuild.lock.file import Lock
 from envbuild.solver.image import Image
 from envbuild.solver.model import Cell
 from envbuild.solver.supply import build_architectures, needs_nvcc
+from envbuild.solver.variables import references, split_references, substituted
 from envbuild.versions import dotted
 
 
 def _quoted(text: str) -> str:
     """One Dockerfile word in which nothing is expanded."""
     return '"' + re.sub(r'([\\"$])', r"\\\1", text) + '"'
+
+
+def _env_value(value: str, name: str) -> str:
+    """Return a variable's value as one Dockerfile word, in which only its references are expanded.
+
+    A colon beside a variable that is unset is dropped, since an empty part of a search path means the current folder.
+    """
+    parts = split_references(name, value)
+    for place in range(1, len(parts), 2):
+        other = parts[place]
+        if parts[place - 1].endswith(":") and parts[place + 1][:1] in ("", ":"):
+            parts[place - 1] = parts[place - 1][:-1]
+            parts[place] = f"${{{other}:+:${other}}}"
+        elif place == 1 and not parts[0] and parts[2].startswith(":"):
+            parts[2] = parts[2][1:]
+            parts[place] = f"${{{other}:+${other}:}}"
+        else:
+            parts[place] = f"${{{other}}}"
+    return '"' + "".join(part if place % 2 else _quoted(part)[1:-1] for place, part in enumerate(parts)) + '"'
+
+
+def _has_run(text: str) -> bool:
+    return bool(re.search(r"(?im)^\s*RUN\s", text))
 
 
 def _write_lines(lines: Iterable[str] | str, path: str) -> str:
@@ -57,6 +81,7 @@ def _templates(own: Path | None) -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.filters |= {"quoted": _quoted, "shell": shlex.quote, "write_to": _write_lines, "sets_user": _sets_user}
+    environment.filters |= {"env_value": _env_value, "has_run": _has_run}
     environment.globals |= {"prefix": PREFIX, "script": script}
     if own:
         known = [name for name in usual.list_templates() if name.endswith(".j2")]
@@ -114,8 +139,33 @@ def _compiler_variables(cell: Cell) -> dict[str, str]:
     }
 
 
+def _variables(cell: Cell) -> dict[str, str]:
+    """Return the image's variables, each after any other that it refers to."""
+    pending = {**_compiler_variables(cell), **cell.chosen.image.env}
+    ordered: dict[str, str] = {}
+    while pending:
+        at_hand = {*ordered, *({"PATH", "LD_LIBRARY_PATH"} - pending.keys())}  # the template sets those two
+        ready = [name for name, value in pending.items() if set(references(name, value)) <= {name, *at_hand}]
+        if not ready:
+            name, value = next(iter(pending.items()))
+            unknown = next(other for other in references(name, value) if other not in (name, *at_hand))
+            raise InputError(f"env.{name} refers to ${unknown}, which has no value yet", hint="write the value itself")
+        ordered |= {name: pending.pop(name) for name in ready}
+    return ordered
+
+
+def _in_empty_environment(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables as they would be with nothing set before them."""
+    values: dict[str, str] = {}
+    for name, value in variables.items():
+        values[name] = substituted(name, value, lambda other: values.get(other, ""))
+        if references(name, value):
+            values[name] = values[name].strip(":").replace("::", ":")
+    return values
+
+
 def _about(cell: Cell) -> dict[str, Any]:
-    variables = {**_compiler_variables(cell), **cell.chosen.image.env}
+    variables = _variables(cell)
     names = ("id", "framework", "version", "cuda", "cudnn", "python", "axes")
     return {"labels": _labels(cell), "variables": variables, **{name: getattr(cell, name) for name in names}}
 
@@ -137,13 +187,13 @@ def finish_settings(cell: Cell, lock: Lock) -> dict[str, Any]:
     held = [file for file in wheels if file.name in own or component_of(file.name)]
     has = [file.version for file in wheels if file.name == "numpy"]
     limits = [it.numpy_abi for it in stack.builds if it.numpy_abi and any(SpecifierSet(it.numpy_abi).filter(has))]
-    variables = {**_compiler_variables(cell), **{name: stack.image.env[name] for name in stack.image.lasting}}
+    variables = _in_empty_environment(_variables(cell))
     return {
         "framework": own,
         "forced": lock.cells[cell.id].forced,
         "hold": [*(f"{file.name}=={file.version}" for file in held), *(f"numpy{it}" for it in dict.fromkeys(limits))],
         "cuda_home": any(build.framework.cuda_home for build in stack.builds),
-        "variables": {name: stack.image.env.get(name, value) for name, value in variables.items()},
+        "variables": {name: variables[name] for name in (*_compiler_variables(cell), *stack.image.lasting)},
     }
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, StringConstraints, ValidationError, model_validator
 
@@ -57,6 +57,7 @@ class LockedCell(BaseModel, frozen=True):
     toolchain: list[Word] = []  # conda packages in a prefix of their own
     layers: list[list[Word]] = []  # bottom layer first; ["python"] and ["toolchain"] stand for those lists
     forced: dict[Word, Word] = {}  # releases put in place of the framework's own pins
+    origins: dict[str, str] = {}  # the index that the user had chosen for each of these packages
     rejected: list[LockedReason] = []
 
     def filenames(self, layer: list[str]) -> list[str]:
@@ -102,13 +103,18 @@ def read_lock(path: Path) -> Lock:
         if document["format"] != FORMAT:
             why = f"this envbuild reads format {FORMAT}"
             raise InputError(f"{path} has format {document['format']}", why, "upgrade envbuild")
-        files = {filename: {**row, "filename": filename} for filename, row in document["files"].items()}
-        return Lock.model_validate({**document, "files": files})
+        return parse_lock(document)
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"{path} is damaged", f"{'.'.join(map(str, first['loc']))}: {first['msg']}", hint) from None
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{path} is damaged", f"{type(error).__name__}: {error}", hint) from None
+
+
+def parse_lock(document: Mapping[str, Any]) -> Lock:
+    """Check a lock's JSON document, in which each file is listed under its name."""
+    files = {filename: {**row, "filename": filename} for filename, row in document.get("files", {}).items()}
+    return Lock.model_validate({**document, "files": files})
 
 
 def write_lock(path: Path, lock: Lock) -> None:

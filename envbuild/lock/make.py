@@ -23,7 +23,7 @@ from envbuild.lock.file import (
     python_of,
 )
 from envbuild.lock.order import Unit, order_layers, unit_of, units_of
-from envbuild.lock.state import cell_inputs, is_current, needs_digest, uses_apt
+from envbuild.lock.state import cell_inputs, is_current, needs_digest, origins_among, uses_apt
 from envbuild.lock.wheels import RejectedError, Resolved, Supplied, WheelResolver
 from envbuild.net.store import Store
 from envbuild.net.uv import Uv
@@ -36,7 +36,11 @@ T = TypeVar("T")
 
 
 class Locker:
-    """`update` names what may move although it is current: packages, "python" or "base"."""
+    """Locks the cells that are new or have changed.
+
+    `update` names what may move although it is current: packages, "python" or "base".
+    `retried` has the ids of cells that the resolver refused before, and that are tried again.
+    """
 
     def __init__(
         self,
@@ -46,12 +50,16 @@ class Locker:
         pin_base: Callable[[str], LockedBase],
         progress: Progress,
         update: Collection[str] = (),
+        retried: Collection[str] = (),
     ) -> None:
         self.project, self.old, self.pin_base, self.progress = project, old, pin_base, progress
         self.update = set(map(canonicalize_name, update))
-        self.resolver = WheelResolver(project.catalog, Uv(store.http, project.folder), store, project.context.ignored)
+        self.retried = retried
+        uv = Uv(store.http, project.folder)
+        self.resolver = WheelResolver(project.catalog, uv, store, project.context, progress.say)
         self.conda = CondaResolver(old, self.update)
         self.faults: dict[str, MachineError] = {}
+        self.rejections: dict[str, str] = {}  # why the resolver refused each cell that it was asked about
 
     def lock(self, cells: Sequence[Cell], selected: Collection[str]) -> Lock:
         """Cells outside `selected` keep what they have. One that the machine kept from being locked is in `faults`."""
@@ -70,7 +78,7 @@ class Locker:
         units = {name: units_of([*conda.files, *it.files], conda.toolchain) for name, (_, conda, it) in fresh.items()}
         for _, conda, it in fresh.values():
             lock.files |= {file.filename: file for file in (*conda.files, *conda.toolchain, *it.files)}
-        self._refuse_changed_files(lock)
+        self._refuse_changed_files(lock, fresh.keys())
         for name, order in order_layers(units, [self._units(name) for name in kept]).items():
             cell, conda, it = fresh[name]
             groups = {unit.group: list(unit.filenames) for unit in order}
@@ -82,14 +90,14 @@ class Locker:
                 toolchain=groups.get(TOOLCHAIN_LAYER, []),
                 layers=[unit.listed for unit in order],
                 forced=it.forced,
+                origins=origins_among(cell, [*conda.files, *it.files]),
             )
         return lock
 
     def _moves(self, cell: Cell) -> bool:
-        if not is_current(self.old, cell, self.project):
+        if cell.id in self.retried or not is_current(self.old, cell, self.project):
             return True
-        names = {file.name for file in self.old.files_of(cell.id)}
-        return bool(self.update & names or (self.update - {"base"} and self.old.cells[cell.id].rejected))
+        return any(file.name in self.update for file in self.old.files_of(cell.id))
 
     def _lock_bases(self, lock: Lock, cells: Sequence[Cell], selected: Collection[str]) -> None:
         for base in dict.fromkeys(cell.chosen.image.base for cell in cells):
@@ -110,6 +118,7 @@ class Locker:
         try:
             return step(cell)
         except RejectedError as error:
+            self.rejections[cell.id] = error.reason.message
             inputs, reason = cell_inputs(cell, self.project), LockedReason(**error.reason.json())
             lock.cells[cell.id] = LockedCell(inputs=inputs, glibc=dotted(glibc_of(cell)), rejected=[reason])
         except MachineError as error:
@@ -128,16 +137,20 @@ class Locker:
         with self.progress.step(f"lock {cell.id}"):
             conda = environments[cell.id]
             supplied = Supplied(conda.python_packages, conda.has_cuda)
-            return self.resolver.resolve(cell.chosen, python_of(conda.files), glibc_of(cell), preferences, supplied)
+            python, refresh = python_of(conda.files), cell.id in self.retried
+            return self.resolver.resolve(cell.chosen, python, glibc_of(cell), preferences, supplied, refresh)
 
     def _units(self, cell_id: str) -> list[Unit]:
         cell = self.old.cells[cell_id]
         return [unit_of([self.old.files[name] for name in cell.filenames(layer)], layer[0]) for layer in cell.layers]
 
-    def _refuse_changed_files(self, lock: Lock) -> None:
+    def _refuse_changed_files(self, lock: Lock, relocked: Collection[str]) -> None:
+        """Refuse a file that has other bytes than it had, unless the user has sent its package to another index."""
+        in_use = {file.filename for name in self.old.cells if name not in relocked for file in self.old.files_of(name)}
         for filename, file in self.old.files.items():
-            if lock.files[filename].sha256 != file.sha256:
-                why = f"the lock has sha256 {file.sha256}, and the index now lists {lock.files[filename].sha256}"
+            new = lock.files[filename]
+            if new.sha256 != file.sha256 and (new.index == file.index or filename in in_use):
+                why = f"the lock has sha256 {file.sha256}, and the index now lists {new.sha256}"
                 raise MachineError(
                     f"{filename} has changed on its index", why, "if you trust it, `envbuild lock --update`"
                 )

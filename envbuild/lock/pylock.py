@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import tomli_w
 
-from envbuild.errors import InputError, redact
+from envbuild.errors import InputError
 from envbuild.lock.file import Lock, LockedFile
 from envbuild.solver.model import Cell
 from envbuild.versions import dotted
@@ -18,7 +18,7 @@ def pylock(cell: Cell, lock: Lock, address: Callable[[LockedFile], str]) -> str:
         raise InputError(f"{cell.id} can't be a pylock.toml", why, "choose other cells with --only")
 
     def package(file: LockedFile) -> dict[str, object]:
-        url = redact(address(file))
+        url = address(file)
         wheel = {"name": file.filename, "url": url, "size": file.size, "hashes": {"sha256": file.sha256}}
         return {"name": file.name, "version": file.version, "wheels": [wheel]}
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from envbuild.catalog.nvidia import applicable
 from envbuild.config.project import Project
 from envbuild.config.values import BOOTSTRAP
 from envbuild.files import fingerprint
-from envbuild.lock.file import Lock
+from envbuild.lock.file import Lock, LockedFile, python_of
+from envbuild.solver.demands import hashes_by_package, indexes_by_package
 from envbuild.solver.image import Image
 from envbuild.solver.model import Cell, Reason, glibc_of
 from envbuild.solver.supply import needs_nvcc
@@ -30,25 +32,56 @@ def cell_inputs(cell: Cell, project: Project) -> str:
     libraries = [it.libraries for it in cell.chosen.builds if it.limits]
     more = [sorted(image.conda), sorted(image.conda_omit), image.devel, image.gcc, needs_nvcc(cell.chosen), libraries]
     asked = cell.id, build.index and build.index.name, sorted(image.packages), lifted
-    return fingerprint(*asked, *(more if any(more) else ()))[:16]
+    rewrites = [sorted(image.replacements), sorted(image.exclusions)]
+    return fingerprint(*asked, *(more if any(more) else ()), *(rewrites if any(rewrites) else ()))[:16]
+
+
+def origins_among(cell: Cell, files: Sequence[LockedFile]) -> dict[str, str]:
+    """Return the name of the index that the user chose for each of these files' packages that has one."""
+    chosen = indexes_by_package(cell.chosen.image.origins, python_of(files))
+    names = sorted(chosen.keys() & {file.name for file in files if file.is_wheel})
+    return {name: index.name if (index := chosen[name]) else "" for name in names}
+
+
+def _meets_demands(lock: Lock, cell: Cell) -> bool:
+    """Tell whether a cell's wheels have the indexes, hashes and limits that its dependency files ask for."""
+    image, files = cell.chosen.image, lock.files_of(cell.id)
+    if lock.cells[cell.id].origins != origins_among(cell, files):
+        return False
+    wheels = {file.name: file for file in files if file.is_wheel}
+    hashes = hashes_by_package(image.hashes, python_of(files))
+    if any(wheels[name].sha256 not in hashes[name] for name in wheels.keys() & hashes.keys()):
+        return False
+    limits = [limit for limit in applicable(image.constraints, python_of(files)) if limit.name in wheels]
+    return all(limit.specifier.contains(wheels[limit.name].version, prereleases=True) for limit in limits)
 
 
 def is_current(lock: Lock, cell: Cell, project: Project) -> bool:
     locked = lock.cells.get(cell.id)
     if locked is None or locked.inputs != cell_inputs(cell, project):
         return False
-    # Files chosen for an older glibc still do. A rejection, though, may not hold under a newer one.
-    return ver(locked.glibc) == glibc_of(cell) if locked.rejected else ver(locked.glibc) <= glibc_of(cell)
+    if locked.rejected:  # it may not hold under a newer glibc
+        return ver(locked.glibc) == glibc_of(cell)
+    return ver(locked.glibc) <= glibc_of(cell) and _meets_demands(lock, cell)
+
+
+def is_rejected(lock: Lock, cell: Cell, project: Project) -> bool:
+    """Tell whether the resolver refused this cell, as it is now, when it was last locked."""
+    return cell.id in lock.cells and bool(lock.cells[cell.id].rejected) and is_current(lock, cell, project)
 
 
 def staleness(lock: Lock, cells: Sequence[Cell], selected: Collection[str], project: Project) -> list[str]:
     """Why the lock would have to change, a line for each cause."""
     allowed = {cell.id: cell for cell in cells if not cell.reasons}
     causes = [f"{name} is no longer in the matrix" for name in lock.cells if name not in allowed]
-    for name, cell in allowed.items():
-        base = cell.chosen.image.base
-        if name not in selected:
-            continue
+    return causes + unlocked(lock, [cell for name, cell in allowed.items() if name in selected], project)
+
+
+def unlocked(lock: Lock, cells: Sequence[Cell], project: Project) -> list[str]:
+    """Say what the lock lacks for these allowed cells, a line for each cause."""
+    causes = []
+    for cell in cells:
+        name, base = cell.id, cell.chosen.image.base
         if not is_current(lock, cell, project):
             causes.append(
                 f"{name} has other packages or another base" if name in lock.cells else f"{name} is not locked"

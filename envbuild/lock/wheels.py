@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -25,21 +25,26 @@ from envbuild.catalog.nvidia import (
     read_needs,
 )
 from envbuild.catalog.update import toolkit_components
+from envbuild.errors import redact
 from envbuild.lock.file import LockedFile
+from envbuild.lock.origins import Origins
 from envbuild.net.store import Store
 from envbuild.net.uv import Question, UnsatisfiableError, Uv, Wheel
 from envbuild.net.wheelinfo import UNREADABLE, WheelInfo
+from envbuild.solver.demands import hashes_by_package
 from envbuild.solver.model import Reason, Stack
 from envbuild.solver.pins import Pins, Toolkit, own_toolkit, pins_for
+from envbuild.solver.search import Context
 from envbuild.versions import Ver, dotted, starts_with
 
+_HASH_SOURCE = "the requirements file"
 ALWAYS = ("numpy", "pip")  # the suite needs one, and people need the other
 
 
 class RejectedError(Exception):
     def __init__(self, rule: str, axis: str, message: str, source: str = "uv, on the packages' metadata") -> None:
-        super().__init__(message)
-        self.reason = Reason(rule, axis, message, source)
+        super().__init__(redact(message))
+        self.reason = Reason(rule, axis, redact(message), source)
 
 
 @dataclass(frozen=True)
@@ -59,15 +64,28 @@ NOTHING = Supplied({}, False)
 
 
 class WheelResolver:
-    def __init__(self, catalog: Catalog, uv: Uv, store: Store, ignored: frozenset[str] = frozenset()) -> None:
-        self.catalog, self.uv, self.store, self.ignored = catalog, uv, store, ignored
+    def __init__(
+        self, catalog: Catalog, uv: Uv, store: Store, context: Context, say: Callable[[str], None] = lambda note: None
+    ) -> None:
+        """`say` gets a note wherever a package doesn't come from the index that was named for it."""
+        self.catalog, self.uv, self.store, self.ignored = catalog, uv, store, context.ignored
+        self._origins = Origins(uv, context.pypi_only, say)
 
     def resolve(
-        self, stack: Stack, python: Ver, glibc: Ver, preferences: Mapping[str, str], conda: Supplied = NOTHING
+        self,
+        stack: Stack,
+        python: Ver,
+        glibc: Ver,
+        preferences: Mapping[str, str],
+        conda: Supplied = NOTHING,
+        refresh: bool = False,
     ) -> Resolved:
-        """Raises RejectedError if these packages can't share an image."""
-        question = Question((), python, glibc, stack.build.index, dependencies=False)
-        own = {it: self._ask(replace(question, requirements=it.requirements), "framework") for it in stack.builds}
+        """Choose the cell's wheels. Raises RejectedError if these packages can't share an image."""
+        image = stack.image
+        question = Question((), python, glibc, stack.build.index, dependencies=False, refresh=refresh)
+        own = {}
+        for build in stack.builds:
+            question, own[build] = self._framework_wheels(question, build, stack)
         requires = {it: [line for _, info in found.values() for line in info.requires] for it, found in own.items()}
         needs = {it: read_needs(lines, python, it.extras) for it, lines in requires.items()}
         pins = self._pins(stack, needs, question, conda)
@@ -75,25 +93,54 @@ class WheelResolver:
             it.name: f"[{','.join(sorted(it.extras))}]" for it in applicable(requires[stack.build], python) if it.extras
         }
         wanted = [*(line for it in stack.builds for line in it.requirements), *ALWAYS, *_lines(pins.required)]
-        question = replace(
+        bare = replace(
             question,
-            requirements=[*wanted, *stack.image.packages],
+            requirements=wanted,
             constraints=[*_lines(pins.constraints), *self._numpy_limits(stack)],
             overrides=[f"{name}{extras.get(name, '')}{pin}" for name, pin in pins.overrides.items()],
             excludes=sorted(conda.packages),
             preferences=preferences,
             dependencies=True,
         )
-        chosen = self._ask(question, "package")
+        question = replace(
+            bare,
+            requirements=[*bare.requirements, *image.packages],
+            constraints=[*bare.constraints, *image.constraints],
+            overrides=[*bare.overrides, *image.replacements],
+            excludes=[*bare.excludes, *image.exclusions],
+        )
+        try:
+            chosen = self._ask(question, stack, "package" if image.packages else "framework")
+        except RejectedError:
+            if image.packages:  # where the framework fails by itself, the user's packages are not to blame
+                self._ask(bare, stack, "framework")
+            raise
         forced = {name: chosen[name][0].version for name in pins.overrides if name in chosen}
         roots = applicable(question.requirements, python)
         _hold_others_to(forced, "the cell's is", roots, chosen, set(own[stack.build]), python)
         _hold_others_to(conda.packages, "conda-forge supplies", roots, chosen, set(), python)
-        if stack.image.partner:
-            _hold_partner_to(chosen, stack.image.partner, needs[stack.image.partner])
+        for name in hashes_by_package(image.hashes, python).keys() & conda.packages.keys():
+            raise RejectedError("hash", "package", f"{name} has a --hash, and conda-forge supplies it", _HASH_SOURCE)
+        if image.partner:
+            _hold_partner_to(chosen, image.partner, needs[image.partner])
         _refuse_other_cudas(chosen, stack, conda.cuda)
         _refuse_clashing_paths(chosen)
         return Resolved([file for file, _ in chosen.values()], forced)
+
+    def _framework_wheels(self, question: Question, build: Build, stack: Stack) -> tuple[Question, Chosen]:
+        """Return the wheels of a framework itself, and a question that goes on finding those very wheels.
+
+        An index may offer a build for the CPU under the CUDA build's own version. The default index is then asked.
+        """
+        found = self._ask(replace(question, requirements=build.requirements), stack, "framework")
+        default = self.uv.search_path(stack.image.indexes).default
+        if _lacks_cuda(build, found, question.python) and default:
+            question = replace(question, origins={**question.origins, **dict.fromkeys(found, default)})
+            found = self._ask(replace(question, requirements=build.requirements), stack, "framework")
+        if _lacks_cuda(build, found, question.python):
+            message = f"the index's {build} is not the CUDA build, as it asks for none of NVIDIA's libraries"
+            raise RejectedError("resolution", "framework", message, "the wheel's metadata")
+        return question, found
 
     def _pins(
         self, stack: Stack, needs: Mapping[Build, Mapping[str, Need]], question: Question, conda: Supplied
@@ -109,7 +156,7 @@ class WheelResolver:
     def resolve_without_cuda(self, stack: Stack, glibc: Ver) -> None:
         """For a stack whose CUDA comes from NVIDIA's installers. Raises RejectedError like `resolve`."""
         wanted = [*(line for it in stack.builds for line in it.requirements), *stack.image.packages]
-        self._ask(Question(wanted, stack.python, glibc, stack.build.index, self._numpy_limits(stack)), "package")
+        self._ask(Question(wanted, stack.python, glibc, stack.build.index, self._numpy_limits(stack)), stack, "package")
 
     def newest_release_with(self, stack: Stack, glibc: Ver, versions: object) -> Version | None:
         """The framework's release that uv would pick beside the extra packages."""
@@ -131,19 +178,31 @@ class WheelResolver:
     def _new_toolkit(self, stack: Stack, question: Question) -> Toolkit | None:
         if stack.cuda.known:
             return None
-        found = self._ask(replace(question, requirements=[f"{TOOLKIT}=={stack.cuda}.*"], index=None), "cuda")
+        found = self._ask(replace(question, requirements=[f"{TOOLKIT}=={stack.cuda}.*"], index=None), stack, "cuda")
         file, info = found[TOOLKIT]
         return Toolkit(file.version, toolkit_components(info.requires))
 
-    def _ask(self, question: Question, axis: str) -> dict[str, tuple[LockedFile, WheelInfo]]:
+    def _ask(self, question: Question, stack: Stack, axis: str) -> Chosen:
+        """Resolve a question, and read each chosen wheel's metadata. A rejection blames the given axis."""
         if not question.requirements:
             return {}
         try:
-            wheels = [candidates[0] for candidates in self.uv.resolve(question).values()]
+            found = self._origins.resolve(question, stack)
         except UnsatisfiableError as error:
             raise RejectedError("resolution", axis, str(error)) from None
+        hashes = hashes_by_package(stack.image.hashes, question.python)
         with ThreadPoolExecutor(8) as pool:
-            return {file.name: (file, info) for file, info in pool.map(self._inspect, wheels)}
+            picked = pool.map(lambda name: self._pick(found[name], hashes.get(name)), found)
+            return {file.name: (file, info) for file, info in picked}
+
+    def _pick(self, wheels: Sequence[Wheel], sha256s: frozenset[str] | None) -> tuple[LockedFile, WheelInfo]:
+        """Return the best of a package's wheels that has one of the user's hashes, if the user gave any."""
+        for wheel in wheels:
+            file, info = self._inspect(wheel)
+            if sha256s is None or file.sha256 in sha256s:
+                return file, info
+        message = f"{file.filename} has the sha256 {file.sha256}, which is not among the hashes given for {file.name}"
+        raise RejectedError("hash", "package", message, _HASH_SOURCE)
 
     def _inspect(self, wheel: Wheel) -> tuple[LockedFile, WheelInfo]:
         try:
@@ -153,6 +212,12 @@ class WheelResolver:
 
 
 Chosen = Mapping[str, tuple[LockedFile, WheelInfo]]
+
+
+def _lacks_cuda(build: Build, wheels: Chosen, python: Ver) -> bool:
+    """Tell whether wheels need nothing of NVIDIA's, although this build is known to need that to be installed."""
+    requires = [line for _, info in wheels.values() for line in info.requires]
+    return any(need.hard for need in build.needs.values()) and not read_needs(requires, python, build.extras)
 
 
 def _lines(pins: Mapping[str, str]) -> list[str]:

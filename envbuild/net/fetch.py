@@ -2,24 +2,41 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
-from envbuild.errors import MachineError
+from envbuild.errors import MachineError, redact_file_address
 from envbuild.files import human_size
 from envbuild.lock.file import LockedFile, python_of
 from envbuild.net import conda
+from envbuild.net.simple import list_files, sha256_of
 from envbuild.net.store import Store
 from envbuild.net.uv import Question, UnsatisfiableError, Uv
 from envbuild.progress import Progress
+from envbuild.solver.demands import PackageIndex, indexes_by_package
 from envbuild.solver.model import Stack
 from envbuild.versions import Ver
 
 AT_ONCE = 4
-_HINT = "check your uv index settings, or move the lock with `envbuild lock --update`"
+_HINT = "check your uv and pip index settings, or move the lock with `envbuild lock --update`"
+
+
+def _question_for(stack: Stack, python: Ver, glibc: Ver) -> Question:
+    """Return a question with no requirements yet, that looks in this cell's indexes."""
+    chosen = indexes_by_package(stack.image.origins, python)
+    return Question(
+        requirements=(),
+        python=python,
+        glibc=glibc,
+        index=stack.build.index,
+        dependencies=False,
+        project_indexes=stack.image.indexes,
+        origins={name: index for name, index in chosen.items() if index},
+    )
 
 
 class Fetcher:
@@ -33,16 +50,23 @@ class Fetcher:
         self._locating = threading.Lock()
 
     def request(self, files: Sequence[LockedFile], stack: Stack, python: Ver, glibc: Ver) -> None:
-        question = Question((), python, glibc, stack.build.index, dependencies=False)
+        question = _question_for(stack, python, glibc)
         for file in files:
             if file.sha256 not in self._futures:
                 self._jobs[file.sha256] = functools.partial(self._fetch, file, files, question)
                 self._futures[file.sha256] = self._pool.submit(self._jobs[file.sha256])
 
     def address(self, file: LockedFile, neighbours: Sequence[LockedFile], stack: Stack, glibc: Ver) -> str:
-        return self._locate(
-            file, neighbours, Question((), python_of(neighbours), glibc, stack.build.index, dependencies=False)
-        )
+        """Return the address of a wheel without any login or token, so that it can be written to a file."""
+        question = _question_for(stack, python_of(neighbours), glibc)
+        url = self._locate(file, neighbours, question)
+        return redact_file_address(url, [index.url for index in self._indexes_for(file, question)])
+
+    def _indexes_for(self, file: LockedFile, question: Question) -> list[PackageIndex]:
+        """List the indexes that a file may be on, the likeliest first."""
+        origins = [self.uv.origins_of(asked).get(file.name) for asked in (question, replace(question, origins={}))]
+        named = [index for index in dict.fromkeys(origins) if index and index.name == file.index]
+        return [*named, *self.uv.search_path(question.project_indexes).indexes]
 
     def wait(self, files: Sequence[LockedFile]) -> None:
         for file in files:
@@ -74,19 +98,33 @@ class Fetcher:
         with self._locating:
             if file.sha256 not in self.store.urls:
                 missing = [it for it in neighbours if it.is_wheel and not self.store.path(it.sha256).exists()]
-                try:
+                with contextlib.suppress(MachineError):  # that may be about another file
                     self._look_up([*dict.fromkeys([file, *missing])], question)
-                except MachineError:
-                    self._look_up([file], question)  # so that the error names this file, or none
+            if file.sha256 not in self.store.urls:
+                self._search_listings(file, question)
+            if file.sha256 not in self.store.urls:
+                self._look_up([file], question)
         if file.sha256 not in self.store.urls:
             why = f"no file of {file.name} {file.version} there has the locked sha256"
             raise MachineError(f"{file.filename} is not on the index {file.index!r}", why, _HINT)
         return self.store.urls[file.sha256]
 
+    def _search_listings(self, file: LockedFile, question: Question) -> None:
+        """Look for a file that uv doesn't offer, because an earlier index has another file of that release."""
+        for index in self._indexes_for(file, question):
+            with contextlib.suppress(MachineError):
+                for listed in list_files(self.store.http, index, file.name):
+                    if listed.filename == file.filename and sha256_of(listed) in (None, file.sha256):
+                        self.store.urls[file.sha256] = listed.url
+                        return
+
     def _look_up(self, files: Sequence[LockedFile], question: Question) -> None:
         pins = [f"{file.name}=={file.version}" for file in files]
+        # A framework may have come from elsewhere than its chosen index, if that had no build for the cell.
+        used = {(file.name, file.index) for file in files}
+        origins = {name: index for name, index in question.origins.items() if (name, index.name) in used}
         try:
-            found = self.uv.resolve(replace(question, requirements=pins))
+            found = self.uv.resolve(replace(question, requirements=pins, origins=origins))
         except UnsatisfiableError as error:
             raise MachineError("a locked file is gone from its index", str(error), _HINT) from None
         for file in files:

@@ -89,7 +89,9 @@ class Http:
             raise_if_transient(response)
             status = _status(response)
             if response.status_code in {401, 403} - set(also):
-                raise MachineError(f"{url} was refused", status, "check this index's credentials in your uv settings")
+                raise MachineError(
+                    f"{url} was refused", status, "check this index's credentials in your uv or pip settings"
+                )
             if response.is_error and response.status_code not in also:
                 raise (NotFoundError if response.status_code == 404 else MachineError)(f"can't get {url}", status)
             yield response

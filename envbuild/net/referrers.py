@@ -9,8 +9,8 @@ from envbuild.net.registry import INDEX, MANIFEST, Descriptor, Manifest, Registr
 _NO_API = (400, 404, 405)
 
 
-def attach(registry: Registry, image: Manifest, kind: str, media_type: str, content: bytes) -> None:
-    """Attaching the same document again changes nothing."""
+def attach(registry: Registry, image: Manifest, kind: str, media_type: str, content: bytes) -> Manifest:
+    """Attach a document to an image, and return its manifest. Attaching the same one again changes nothing."""
     document = {
         "schemaVersion": 2,
         "mediaType": MANIFEST,
@@ -23,7 +23,7 @@ def attach(registry: Registry, image: Manifest, kind: str, media_type: str, cont
     registry.put_manifest(artifact.digest, artifact)
     for _ in range(5):  # someone else may be writing the same fallback tag
         if any(row.get("digest") == artifact.digest for row in referrers(registry, image.digest)):
-            return
+            return artifact
         rows = [*_in_fallback(registry, image.digest), {**describe(MANIFEST, artifact.content), "artifactType": kind}]
         index = canonical_json({"schemaVersion": 2, "mediaType": INDEX, "manifests": rows})
         registry.put_manifest(fallback_tag(image.digest), Manifest(index, INDEX))

@@ -5,13 +5,24 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from html.parser import HTMLParser
+from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urljoin
+from urllib.parse import unquote, urljoin, urlsplit
+from urllib.request import url2pathname
 
-from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
+from packaging.utils import (
+    InvalidSdistFilename,
+    InvalidWheelFilename,
+    canonicalize_name,
+    parse_sdist_filename,
+    parse_wheel_filename,
+)
 from packaging.version import Version
 
-from envbuild.net.http import Http, NotFoundError
+from envbuild.catalog import framework_index_hosts
+from envbuild.files import sha256_file
+from envbuild.net.http import Http
+from envbuild.solver.demands import PackageIndex
 from envbuild.versions import Ver
 
 _JSON = "application/vnd.pypi.simple.v1+json"
@@ -25,6 +36,16 @@ class ListedWheel:
     yanked: bool
     python: Ver | None  # None if it serves any
     glibc: Ver
+
+
+@dataclass(frozen=True)
+class ListedFile:
+    """A wheel or a source archive. The hash is None where the index gives none."""
+
+    filename: str
+    version: Version
+    url: str
+    sha256: str | None
 
 
 class _Links(HTMLParser):
@@ -59,17 +80,56 @@ def wheel_glibc(filename: str) -> Ver | None:
 
 
 def _files(http: Http, index_url: str, project: str) -> list[dict[str, Any]]:
-    try:
-        response = http.get(f"{index_url}/{project}/", {"Accept": f"{_JSON}, text/html;q=0.1"})
-    except NotFoundError:
+    return _links(http, f"{index_url}/{project}/")
+
+
+def _links(http: Http, url: str) -> list[dict[str, Any]]:
+    """Return the files that a page or a local folder lists. One that doesn't exist lists none."""
+    if url.startswith("file:"):
+        return _local_links(Path(url2pathname(urlsplit(url).path)))
+    # The frameworks' own indexes are buckets, which answer 403 for a project that they lack.
+    absent = [404, 403] if urlsplit(url).netloc in framework_index_hosts() else [404]
+    response = http.get(http.remember_login(url), {"Accept": f"{_JSON}, text/html;q=0.1"}, absent)
+    if response.status_code in absent:
         return []
-    if response.headers.get("Content-Type", "").startswith(_JSON):
-        files = response.json()["files"]
-    else:
-        links = _Links()
-        links.feed(response.text)
-        files = links.files
+    is_json = response.headers.get("Content-Type", "").startswith(_JSON)
+    files = response.json()["files"] if is_json else _links_in(response.text)
     return [{**file, "url": urljoin(str(response.url), file["url"])} for file in files]
+
+
+def _local_links(path: Path) -> list[dict[str, Any]]:
+    page = path / "index.html" if path.is_dir() else path
+    if not page.is_file():
+        return [{"url": file.as_uri(), "filename": file.name} for file in sorted(path.glob("*"))]
+    files = _links_in(page.read_text(encoding="utf-8", errors="replace"))
+    return [{**file, "url": urljoin(page.as_uri(), file["url"])} for file in files]
+
+
+def _links_in(html: str) -> list[dict[str, Any]]:
+    links = _Links()
+    links.feed(html)
+    return links.files
+
+
+def list_files(http: Http, index: PackageIndex, project: str) -> list[ListedFile]:
+    """Return every file that an index has of a project."""
+    listed = []
+    for file in _links(http, index.url) if index.flat else _files(http, index.url, project):
+        filename, url = file["filename"], file["url"]
+        try:
+            name, version, *_ = (parse_wheel_filename if filename.endswith(".whl") else parse_sdist_filename)(filename)
+        except (InvalidWheelFilename, InvalidSdistFilename):
+            continue
+        if name == project:
+            listed.append(ListedFile(filename, version, url, file.get("hashes", {}).get("sha256")))
+    return listed
+
+
+def sha256_of(file: ListedFile) -> str | None:
+    """Return a file's hash, if its index gives it or the file is on this machine."""
+    if file.sha256 is None and file.url.startswith("file:"):
+        return sha256_file(Path(url2pathname(urlsplit(file.url).path)))
+    return file.sha256
 
 
 def find_file(http: Http, index_url: str, project: str, sha256: str) -> str | None:

@@ -24,11 +24,18 @@ from envbuild.catalog.model import PYPI, Index
 from envbuild.errors import MachineError, redact
 from envbuild.files import config_home, tomllib
 from envbuild.net.http import Http
+from envbuild.net.pip_settings import read_pip_settings
+from envbuild.net.search_path import SearchPath, search_path
+from envbuild.solver.demands import PackageIndex
 from envbuild.versions import Ver, dotted
 
 # The glibc minors for which uv has a --python-platform.
 _PLATFORMS = (17, 28, *range(31, 41))
 _LEGACY_TAGS = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
+
+
+# An image sets the first two for its users, and the last would send every package to the default index.
+_NOT_FOR_RESOLVING = ("UV_CONSTRAINT", "UV_TORCH_BACKEND", "UV_NO_SOURCES")
 
 
 class UnsatisfiableError(Exception):
@@ -51,37 +58,67 @@ class Question:
     requirements: Sequence[str]
     python: Ver
     glibc: Ver
-    index: Index | None = None
+    index: Index | None = None  # the framework's own
     constraints: Sequence[str] = ()
     overrides: Sequence[str] = ()
     preferences: Mapping[str, str] = field(default_factory=dict)
     dependencies: bool = True
     excludes: Sequence[str] = ()
+    project_indexes: tuple[PackageIndex, ...] = ()  # to search beside those of the user's settings
+    origins: Mapping[str, PackageIndex] = field(default_factory=dict)  # the one index of each of these packages
+    refresh: bool = False  # ask the indexes again, whatever uv remembers of them
 
 
 class Uv:
     def __init__(self, http: Http, folder: Path) -> None:
         self.http, self.folder = http, folder
+        self.search_path = functools.cache(self._search_path)
 
-    def _run(self, *arguments: str, stdin: str = "") -> subprocess.CompletedProcess[str]:
+    def _run(self, *arguments: str, variables: Mapping[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+        """Run `uv pip compile`. A variable that is given as empty is unset."""
         command = [find_uv_bin(), "pip", "compile", *arguments, "--no-header", "--color=never"]
         command += ["--no-python-downloads", "--python", sys.executable]
-        # An image sets these for its users; they must not reach a resolution made from inside one.
-        environment = {k: v for k, v in os.environ.items() if k not in ("UV_CONSTRAINT", "UV_TORCH_BACKEND")}
+        environment = {**os.environ, **dict.fromkeys(_NOT_FOR_RESOLVING, ""), **(variables or {})}
+        environment = {name: value for name, value in environment.items() if value}
         return subprocess.run(
-            command, input=stdin, capture_output=True, text=True, errors="replace", cwd=self.folder, env=environment
+            command, input="", capture_output=True, text=True, errors="replace", cwd=self.folder, env=environment
         )
 
-    @functools.cached_property
-    def index_urls(self) -> list[str]:
-        """The user's indexes, the default one first. Their logins are handed to the HTTP client."""
-        done = self._run("-", "--emit-index-url", "--offline", "--quiet")
+    def _configured_urls(self, *arguments: str, variables: Mapping[str, str] | None = None) -> list[str]:
+        """Return the indexes of uv's own settings, the default one first."""
+        done = self._run("-", "--emit-index-url", "--offline", "--quiet", *arguments, variables=variables)
         if done.returncode:
             raise MachineError("uv can't read its settings", done.stderr)
-        urls = re.findall(r"^--(?:extra-)?index-url (\S+)", done.stdout, re.MULTILINE)
+        return [url.rstrip("/") for url in re.findall(r"^--(?:extra-)?index-url (\S+)", done.stdout, re.MULTILINE)]
+
+    @functools.cached_property
+    def _pypi_url(self) -> str:
+        unset = {name: "" for name in os.environ if name.startswith("UV_") and "CACHE" not in name}
+        return self._configured_urls("--no-config", variables=unset)[0]
+
+    def _search_path(self, project_indexes: tuple[PackageIndex, ...]) -> SearchPath:
+        """Return the indexes to search for such a project. Their logins are handed to the HTTP client."""
+        project = list(map(self.mirrored, project_indexes))
+        path = search_path(self._configured_urls(), project, read_pip_settings(), lambda url: url == self._pypi_url)
         for name, url in self.named_indexes.items():
             self._remember(name, url)
-        return [self.http.remember_login(url).rstrip("/") for url in urls]
+        for index in path.indexes:
+            self._remember(index.name, index.url)
+        return path
+
+    def mirrored(self, index: PackageIndex) -> PackageIndex:
+        """Return a project's index, at the address that UV_INDEX gives to its name if it gives one."""
+        index = index._replace(url=_indexes_in_environment().get(index.name, index.url).rstrip("/"))
+        self._remember(index.name, index.url)
+        return index
+
+    @property
+    def index_urls(self) -> list[str]:
+        """The addresses of the user's indexes without their logins, the default one first. Flat ones are left out."""
+        path = self.search_path(())
+        if path.default is None:
+            raise MachineError("there is no package index to ask", "pip's settings have no-index")
+        return [self.http.remember_login(index.url) for index in (path.default, *path.extras) if not index.flat]
 
     def _remember(self, name: str, url: str) -> None:
         variable = "UV_INDEX_" + re.sub(r"\W", "_", name).upper()
@@ -99,8 +136,7 @@ class Uv:
                 settings = tomllib.loads(path.read_text(encoding="utf-8"))
                 settings = settings.get("tool", {}).get("uv", {}) if path.name == "pyproject.toml" else settings
                 named |= {row["name"]: row["url"] for row in settings.get("index", ()) if {"name", "url"} <= set(row)}
-        listed = f"{os.environ.get('UV_INDEX', '')} {os.environ.get('UV_DEFAULT_INDEX', '')}"
-        return named | dict(re.findall(r"(?:^|\s)([\w.-]+)=(\S+)", listed))
+        return named | _indexes_in_environment()
 
     def address(self, index: Index) -> str:
         """A uv index of the same name stands in for a framework's own."""
@@ -110,12 +146,15 @@ class Uv:
         """Each package's usable wheels, best first."""
         with tempfile.TemporaryDirectory(prefix="envbuild-") as scratch:
             output = Path(scratch, "pylock.toml")
-            done = self._run(*self._arguments(question, Path(scratch)), "--output-file", str(output))
+            arguments = [*self._arguments(question, Path(scratch)), "--output-file", str(output)]
+            done = self._run(*arguments, variables=self.search_path(question.project_indexes).uv_variables())
             report = redact(done.stderr)
             if done.returncode == 1 and "No solution found" in report and not _blames_machine(report):
                 raise UnsatisfiableError(_plainly(report))
             if done.returncode:
-                raise MachineError("uv can't resolve packages", report, "check the network and your uv settings")
+                raise MachineError(
+                    "uv can't resolve packages", report, "check the network, and your uv and pip settings"
+                )
             packages = tomllib.loads(output.read_text(encoding="utf-8")).get("packages", [])
         rank = {tag: place for place, tag in enumerate(_image_tags(question.python, question.glibc))}
         return {package["name"]: self._wheels(package, rank, question, output.parent) for package in packages}
@@ -124,13 +163,7 @@ class Uv:
         project: dict[str, Any] = {
             "project": {"name": "envbuild-cell", "version": "0", "dependencies": list(question.requirements)}
         }
-        if index := question.index:
-            self._remember(index.name, self.address(index))
-            entry = {"name": index.name, "url": self.address(index), "explicit": True}
-            sources = {name: {"index": index.name} for name in index.projects}
-            project["tool"] = {
-                "uv": {"index": [entry | ({"format": "flat"} if index.flat else {})], "sources": sources}
-            }
+        project["tool"] = {"uv": self._sources(question)}
         (scratch / "pyproject.toml").write_text(tomli_w.dumps(project), encoding="utf-8")
         if question.preferences:
             packages = [{"name": name, "version": version} for name, version in question.preferences.items()]
@@ -144,7 +177,30 @@ class Uv:
             if lines := getattr(question, option):
                 (scratch / f"{option}.txt").write_text("\n".join(lines), encoding="utf-8")
                 arguments += [f"--{option}", str(scratch / f"{option}.txt")]
-        return arguments if question.dependencies else [*arguments, "--no-deps"]
+        flags = {
+            "--no-deps": not question.dependencies,
+            "--refresh": question.refresh,
+            "--no-index": self.search_path(question.project_indexes).default is None,
+        }
+        return [*arguments, *(flag for flag, is_set in flags.items() if is_set)]
+
+    def origins_of(self, question: Question) -> dict[str, PackageIndex]:
+        """Return the one index of each package that has one. The user's choice beats the framework's own index."""
+        origins = {}
+        if own := question.index:
+            origins = dict.fromkeys(own.projects, PackageIndex(self.address(own), own.name, own.flat))
+            self._remember(own.name, self.address(own))
+        return origins | {name: self.mirrored(index) for name, index in question.origins.items()}
+
+    def _sources(self, question: Question) -> dict[str, Any]:
+        """Return the tables of a pyproject.toml that tie each package to its origin."""
+        origins = self.origins_of(question)
+        names = {index: index.name or f"envbuild-{number}" for number, index in enumerate(origins.values())}
+        tables = [
+            {"name": name, "url": index.url, "explicit": True, "format": "flat" if index.flat else "simple"}
+            for index, name in names.items()
+        ]
+        return {"index": tables, "sources": {package: {"index": names[index]} for package, index in origins.items()}}
 
     def _wheels(
         self, package: Mapping[str, Any], rank: Mapping[tags.Tag, int], question: Question, scratch: Path
@@ -156,7 +212,7 @@ class Uv:
             _, _, build, wheel_tags = parse_wheel_filename(filename)
             if places := [rank[tag] for tag in wheel_tags if tag in rank]:
                 sha256 = file.get("hashes", {}).get("sha256")
-                index = self._index_name(package["name"], url, question.index)
+                index = self._index_name(package["name"], url, question)
                 wheel = Wheel(package["name"], package["version"], filename, url, file.get("size"), sha256, index)
                 ranked.append((-min(places), build, filename, wheel))
         if not ranked:
@@ -166,13 +222,21 @@ class Uv:
             )
         return [entry[3] for entry in sorted(ranked, key=lambda entry: entry[:3], reverse=True)]
 
-    def _index_name(self, project: str, url: str, own: Index | None) -> str:
-        default = self.index_urls[0]
-        if own and project in own.projects:
-            return own.name
+    def _index_name(self, project: str, url: str, question: Question) -> str:
+        """Return the name under which the lock notes a file's index. One with no name counts as a mirror of PyPI."""
+        origin = self.origins_of(question).get(project)
+        if origin and origin.name:
+            return origin.name
+        default = self.search_path(question.project_indexes).default
+        default_url = default and self.http.remember_login(default.url)
         named = {name: self.http.remember_login(address).rstrip("/") for name, address in self.named_indexes.items()}
         host = urlsplit(url).netloc
-        return next((name for name, at in named.items() if at != default and urlsplit(at).netloc == host), PYPI)
+        return next((name for name, at in named.items() if at != default_url and urlsplit(at).netloc == host), PYPI)
+
+
+def _indexes_in_environment() -> dict[str, str]:
+    listed = f"{os.environ.get('UV_INDEX', '')} {os.environ.get('UV_DEFAULT_INDEX', '')}"
+    return dict(re.findall(r"(?:^|\s)([\w.-]+)=(\S+)", listed))
 
 
 def _image_tags(python: Ver, glibc: Ver) -> Iterable[tags.Tag]:

@@ -8,9 +8,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from envbuild.config.unused import unmatched_overrides
 from envbuild.device import ROUTES, Device, choose_device, gpus_for_building
 from envbuild.engine import Engine
+from envbuild.images.additions import collect_files
 from envbuild.images.builder import Builder
+from envbuild.images.claims import Claimant
 from envbuild.leftovers import find_leftovers
 from envbuild.net.fetch import Fetcher
 from envbuild.net.uv import Uv
@@ -27,8 +30,9 @@ from envbuild.release.staging import Staging
 from envbuild.release.upload import Uploader
 from envbuild.results import read_results
 from envbuild.suite.cifar import Dataset, find_dataset
-from envbuild.suite.plan import subject_of, user_files
+from envbuild.suite.plan import collect_check_files, subject_of
 from envbuild.turns import alone
+from envbuild.user_files.collect import left_out_notes
 from envbuild.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -49,8 +53,7 @@ class Setup:
 def set_up(workspace: Workspace, options: Options, progress: Progress, dry: bool) -> Iterator[Setup]:
     share_one_heap()
     project, settings, store = workspace.project, workspace.project.suite, workspace.store
-    for cell in workspace.allowed:
-        user_files(subject_of(cell, settings), settings)
+    _say_what_is_left_out(workspace, progress)
     path = options.results or project.state / f"results{workspace.shard.suffix if workspace.shard else ''}.json"
     read_results(path)
     names = options.stage or options.source, options.publish
@@ -79,7 +82,7 @@ def set_up(workspace: Workspace, options: Options, progress: Progress, dry: bool
     elif options.smoke and device.kind == "cpu":
         progress.say(f"Cells can only be verified, not certified: {device.why}.")
     dataset = Dataset()
-    if workspace.allowed and options.smoke:
+    if workspace.lockable and options.smoke:
         dataset = find_dataset(store, progress, settings.cifar10_images, device.kind == "gpu", download=not dry)
     with contextlib.ExitStack() as stack:
         if not dry and stack.enter_context(alone(path.with_name(f".{path.name}.lock"), progress, f"writing {path}")):
@@ -95,7 +98,10 @@ def set_up(workspace: Workspace, options: Options, progress: Progress, dry: bool
             fetcher = Fetcher(store, Uv(store.http, project.folder), progress)
             stack.callback(fetcher.close)
             gpus = functools.cache(functools.partial(gpus_for_building, engine, options.device, options.gpus))
-            builder = Builder(engine, workspace.lock, fetcher, gpus, progress, options.repository, workspace.offline)
+            claimant = None if project.scratch else Claimant(project.path, project.image_name)
+            builder = Builder(
+                engine, workspace.lock, fetcher, gpus, progress, options.repository, workspace.offline, claimant
+            )
             staging = Staging(engine, Uploader(staged.registry, store, progress)) if staged else None
             own, its = (replace(options, smoke=False, publish=None), None) if cluster else (options, publisher)
             job = Job(Steps(own, builder, ledger, here, dataset, staging, its, progress), fetcher, logs)
@@ -104,3 +110,16 @@ def set_up(workspace: Workspace, options: Options, progress: Progress, dry: bool
             fleet = Fleet(cluster, staged.registry, ledger, dataset, options, logs, progress)
             stack.callback(fleet.flight.board.close)
         yield Setup(ledger, device, dataset, publisher, job, fleet)
+
+
+def _say_what_is_left_out(workspace: Workspace, progress: Progress) -> None:
+    """Name the files that images and checks don't get. A file that a check needs and lacks is an error."""
+    settings = workspace.project.suite
+    notes: list[str] = []
+    for cell in workspace.lockable:
+        notes += left_out_notes("the image", collect_files(cell.chosen.image).left_out)
+        notes += left_out_notes("the checks' files", collect_check_files(subject_of(cell, settings), settings).left_out)
+    for number in unmatched_overrides(workspace.project, workspace.cells):
+        notes.append(f"[[override]] number {number} matches no cell's release, CUDA and cuDNN, so no image gets it.")
+    for note in dict.fromkeys(notes):
+        progress.say(note)

@@ -96,9 +96,7 @@ class Steps:
                 built, attempt.staged = self.staging.get(cell.id, recipe_of(cell, self.builder.lock))
             built = built or self.builder.build(cell, log)
             attempt.built = None
-            for name in (self.builder.name(cell), self.builder.name(cell, built.config_digest)):
-                if name not in built.tags:
-                    self.engine.tag(built.id, name)
+            self.builder.adopt(cell, built)
             attempt.built = built
         return attempt
 

@@ -31,6 +31,9 @@ class Machine:
         return [Solver(catalog, Context(targets, pypi_only=only, for_images=False)) for only in (False, True)]
 
     def objections(self, listed: Listed) -> list[Reason]:
+        if self.target and self.target.gpu and self.target.gpu.arm:
+            message = f"it is for x86-64, and the {self.target.gpu.name} is in an Arm host"
+            return [Reason("gpu-host", "gpu", message, self.target.gpu.source)]
         if self.target is None or listed.cuda is None:
             return []
         if listed.framework not in frameworks():  # a recipe's, whose certificate lists its architectures

@@ -7,14 +7,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from envbuild.files import canonical_json
-from envbuild.net.referrers import attach, referrers
+from envbuild.net.referrers import attach
 from envbuild.net.registry import Manifest, Reference, Registry
 from envbuild.net.store import Store
 from envbuild.progress import Progress
 from envbuild.records import LEVELS, Level, Row, reaches
 from envbuild.release.certificate import CERTIFICATE, IN_TOTO, SBOM, RefusedError, predicate, sbom, statement
 from envbuild.release.cosign import Cosign
-from envbuild.release.repository import Published, Repository
+from envbuild.release.repository import Published, Repository, RevokedError
+from envbuild.release.revoke import move_tags_back
 from envbuild.release.tags import immutable_tag, moving_tags, objection
 from envbuild.release.upload import Uploader
 
@@ -28,10 +29,13 @@ class Entry:
     held: dict[str, str] = field(default_factory=dict)  # those that don't, with the reason
 
 
+def _failed_checks(row: Row) -> str:
+    return ", ".join(dict.fromkeys(check.name for run in row.runs for check in run.failures))
+
+
 def check_evidence(row: Row, level: Level) -> None:
     if row.status == "failed":
-        names = dict.fromkeys(check.name for run in row.runs for check in run.failures)
-        raise RefusedError("it failed", ", ".join(names))
+        raise RefusedError("it failed", _failed_checks(row))
     if row.status == "error":
         raise RefusedError("it has no evidence", next(run.error for run in row.runs if run.error) or "")
     if row.ignored_rules:
@@ -69,20 +73,39 @@ class Publisher:
         if self.cosign:
             self.cosign.check_private_key()
         entries = list(map(Entry, rows))
+        failed = {row.id: row for row in rows if row.status == "failed"}
         for entry in entries:
             try:
                 if entry.row.id in barred:
                     raise RefusedError("the gate did not pass it", barred[entry.row.id])
+                if entry.row.id in failed and entry.row.status != "failed":
+                    raise RefusedError("another build of this cell failed", _failed_checks(failed[entry.row.id]))
                 entry.published = self.put(entry.row)
             except RefusedError as refusal:
-                if entry.row.status == "failed" or entry.row.id in barred:
+                if isinstance(refusal, RevokedError):  # a publish that raced the revocation may have been cut short
+                    move_tags_back(self.repository, entry.row)
+                if entry.row.id in failed or entry.row.id in barred:
                     refusal.hint = self._still_published(entry.row)
                 entry.refusal = refusal
         newest_first = sorted(entries, key=lambda entry: (entry.row.order, entry.row.finished), reverse=True)
         for entry in newest_first:
             if entry.published:
                 self._move_tags(entry, entry.published)
+                self._undo_if_revoked(entry, entry.published)
         return entries
+
+    def _undo_if_revoked(self, entry: Entry, published: Published) -> None:
+        """Take the tags off an image that was revoked while it was being published.
+
+        A revocation is written before its tags are read, and here the tags are written before it is read.
+        So whichever of the two ends last sees the other.
+        """
+        try:
+            self.repository.refuse_if_revoked(published.manifest)
+        except RevokedError as refusal:
+            move_tags_back(self.repository, entry.row)
+            entry.published, entry.refusal = None, refusal
+            entry.tags, entry.held = [], {}
 
     def _still_published(self, row: Row) -> str:
         try:
@@ -101,7 +124,7 @@ class Publisher:
             if manifest := self.registry.manifest(name := immutable_tag(row, level)):
                 if manifest.config_digest != row.config_digest:
                     raise RefusedError(f"its immutable tag {name} was moved to another image")
-                self.repository.refuse_if_revoked(referrers(self.registry, manifest.digest))
+                self.repository.refuse_if_revoked(manifest)
                 earlier[name] = manifest
         if tag not in earlier and earlier:
             self.registry.put_manifest(tag, *earlier.values())

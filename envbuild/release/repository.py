@@ -24,7 +24,7 @@ from envbuild.release.certificate import (
     read_certificate,
 )
 from envbuild.release.cosign import Cosign, signature_tag
-from envbuild.release.tags import Listed, at_level, immutable_tag, level_of, moving_tags, parse_tag
+from envbuild.release.tags import Listed, at_level, immutable_tag, level_of, moving_tags, parse_tag, revocation_tag
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Repository:
         if (manifest := self.registry.manifest(name)) is None:
             raise RefusedError("there is no such image")
         attached = referrers(self.registry, manifest.digest)
-        self.refuse_if_revoked(attached)
+        self.refuse_if_revoked(manifest, attached)
         if reason := manifest.document.get("annotations", {}).get(REVOKED):
             raise RevokedError("its image was revoked", str(reason))
         attestations = self.registry.manifest(signature_tag(manifest.digest))
@@ -100,13 +100,20 @@ class Repository:
             self.name, manifest, row, level, "checked" if self.cosign else "unchecked" if signed else "none"
         )
 
-    def refuse_if_revoked(self, attached: Iterable[Descriptor]) -> None:
-        """A revocation counts whoever made it, signed or not."""
-        for referrer in attached:
-            if referrer.get("artifactType") == REVOCATION:
-                raise RevokedError("it was revoked", str(self.revocation(referrer).get("reason", "")))
+    def refuse_if_revoked(self, image: Manifest, attached: Iterable[Descriptor] | None = None) -> None:
+        """Raise RevokedError if an image has a revocation, whoever made it and whether or not it is signed."""
+        for revocation in self.revocations(image, attached):
+            raise RevokedError("it was revoked", str(revocation.get("reason", "")))
 
-    def revocation(self, referrer: Descriptor) -> dict[str, Any]:
+    def revocations(self, image: Manifest, attached: Iterable[Descriptor] | None = None) -> list[dict[str, Any]]:
+        """Return what each revocation of an image says. `attached` has its referrers, if they are at hand."""
+        attached = referrers(self.registry, image.digest) if attached is None else attached
+        digests = [referrer["digest"] for referrer in attached if referrer.get("artifactType") == REVOCATION]
+        if image.config_digest and (tagged := self.registry.manifest(revocation_tag(image.config_digest))):
+            digests.append(tagged.digest)
+        return [self._revocation({"digest": digest}) for digest in dict.fromkeys(digests)]
+
+    def _revocation(self, referrer: Descriptor) -> dict[str, Any]:
         with contextlib.suppress(ValueError, KeyError, TypeError):
             return dict(json.loads(read_attached(self.registry, referrer))["predicate"])
         return {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gzip
+from typing import NamedTuple
 
 from envbuild.errors import EnvbuildError
 from envbuild.files import canonical_json
@@ -20,43 +21,84 @@ from envbuild.release.certificate import (
     statement,
 )
 from envbuild.release.repository import Published, Repository, evidence_in
-from envbuild.release.tags import immutable_tag, level_of, lost_architectures, moving_tags
+from envbuild.release.tags import immutable_tag, level_of, lost_architectures, moving_tags, revocation_tag
+
+_MOST_MOVES = 5
 
 
-def revoke(repository: Repository, name: str, reason: str) -> tuple[Row, dict[str, str | None]]:
-    """At both levels. Returns the cell, and the immutable tag that each of its moving tags now follows, if any."""
+class Revoked(NamedTuple):
+    """What a revocation did."""
+
+    row: Row
+    moved: dict[str, str | None]  # each moving tag, and the immutable tag that it now follows, if any
+    is_repeat: bool  # the same command had been run before
+
+
+def revoke(repository: Repository, name: str, reason: str) -> Revoked:
+    """Revoke the image that a tag or digest names, at both levels, and move its tags back."""
     registry = repository.registry
-    if (image := _revoked_before(repository, name, reason) or registry.manifest(name)) is None:
+    holder = registry.manifest(name)
+    if holder is None:
         raise EnvbuildError(f"{repository.name} has no image {name}")
+    earlier = _revoked_before(repository, name, reason, holder)
+    image = earlier or holder
     row = _cell_of(registry, image)
+    if not earlier:
+        _attach_revocation(repository, row, image, name, reason)
+    return Revoked(row, move_tags_back(repository, row), is_repeat=earlier is not None)
+
+
+def _attach_revocation(repository: Repository, row: Row, image: Manifest, name: str, reason: str) -> None:
+    """The revocation notes where the named tag is about to go, so that a repeat of the command can be told."""
+    assert image.config_digest
+    registry, level = repository.registry, level_of(name)
+    heir = _heir(repository, row, name, level) if name in moving_tags(row, level) else None
+    body = {"format": FORMAT, "reason": reason, "named": name, "heir": heir.manifest.digest if heir else None}
     twins = filter(None, (registry.manifest(immutable_tag(row, level)) for level in LEVELS))
-    images = {it.digest: it for it in (image, *twins) if it.config_digest == image.config_digest}
+    images = {twin.digest: twin for twin in (image, *twins) if twin.config_digest == image.config_digest}
     for digest, manifest in images.items():
-        document = statement(
-            registry.name, digest, {"format": FORMAT, "reason": reason, "named": name}, "urn:envbuild:revocation"
-        )
-        attach(registry, manifest, REVOCATION, IN_TOTO, canonical_json(document))
+        document = canonical_json(statement(registry.name, digest, body, "urn:envbuild:revocation"))
+        artifact = attach(registry, manifest, REVOCATION, IN_TOTO, document)
+        registry.put_manifest(revocation_tag(image.config_digest), artifact)
+
+
+def move_tags_back(repository: Repository, revoked: Row) -> dict[str, str | None]:
+    """Move each of a cell's moving tags off any revoked image, and return where each went."""
+    registry = repository.registry
     moved: dict[str, str | None] = {}
     for level in LEVELS:
-        for tag in moving_tags(row, level):
-            if (holder := registry.manifest(tag)) and holder.digest in images:
-                heir = _heir(repository, row, tag, level)
+        for tag in moving_tags(revoked, level):
+            # Asked again after each move, since the heir may be revoked at the same time.
+            for _ in range(_MOST_MOVES):
+                holder = registry.manifest(tag)
+                revocations = repository.revocations(holder) if holder else []
+                if not revocations:
+                    break
+                heir = _heir(repository, revoked, tag, level)
+                reason = str(revocations[0].get("reason") or "revoked")
                 registry.put_manifest(tag, heir.manifest if heir else _tombstone(registry, reason))
                 moved[tag] = heir.tag if heir else None
-    return row, moved
+    return moved
 
 
-def _revoked_before(repository: Repository, name: str, reason: str) -> Manifest | None:
-    """The same command a second time must not go on to the image that the tag was moved back to."""
+def _revoked_before(repository: Repository, name: str, reason: str, holder: Manifest) -> Manifest | None:
+    """Return the image that this very command revoked, if the tag is still where that left it.
+
+    The same command a second time must not go on to the image that the tag went back to.
+    An image that has been published under the tag since then is another matter.
+    """
     level = level_of(name)
+    is_tombstone = REVOKED in holder.document.get("annotations", {})
+    left_at = None if is_tombstone else holder.digest
+    found = []
     for listed in repository.listing(level):
         if name in moving_tags(listed, level) and (image := repository.registry.manifest(listed.tag)):
-            rows = (
-                row for row in referrers(repository.registry, image.digest) if row.get("artifactType") == REVOCATION
-            )
-            if any((it.get("named"), it.get("reason")) == (name, reason) for it in map(repository.revocation, rows)):
-                return image
-    return None
+            records = [(it.get("named"), it.get("reason"), it.get("heir")) for it in repository.revocations(image)]
+            if (name, reason, left_at) in records:
+                found.append(image)
+    if len(found) > 1:
+        found.sort(key=lambda image: _cell_of(repository.registry, image).finished, reverse=True)
+    return next(iter(found), None)
 
 
 def _cell_of(registry: Registry, image: Manifest) -> Row:
@@ -70,7 +112,8 @@ def _cell_of(registry: Registry, image: Manifest) -> Row:
 
 def _heir(repository: Repository, revoked: Row, tag: str, level: Level) -> Published | None:
     """A newer image that was kept from the tag for an architecture that it lacks is still kept from it."""
-    listing = [listed for listed in repository.listing(level) if tag in moving_tags(listed, level)]
+    others = [listed for listed in repository.listing(level) if listed.tag != immutable_tag(revoked, level)]
+    listing = [listed for listed in others if tag in moving_tags(listed, level)]
     for published in repository.valid(listing, level, {}):
         row = published.row
         if not row.untested(level) and (row.order <= revoked.order or not lost_architectures(revoked, row, level)):

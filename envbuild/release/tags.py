@@ -30,6 +30,14 @@ def immutable_tag(row: Row, level: Level) -> str:
     return at_level(f"{row.id}-{(row.config_digest or '')[7:19]}", level)
 
 
+def revocation_tag(config_digest: str) -> str:
+    """Return the tag of an image's revocation.
+
+    Without the referrers API, a registry lists all attachments under one tag, which a publish could write over.
+    """
+    return config_digest.replace(":", "-") + ".revoked"
+
+
 def staged_tag(cell_id: str, recipe: str) -> str:
     """By the recipe, so that a host with another lock finds nothing rather than the wrong image."""
     return f"{cell_id}-{recipe[:12]}-staged"

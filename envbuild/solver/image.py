@@ -11,11 +11,14 @@ from typing import Any, NamedTuple
 from envbuild.catalog import base_glibc
 from envbuild.catalog.model import Build
 from envbuild.catalog.recipe import Axis, Settings
+from envbuild.solver.demands import Hashed, Origin, PackageIndex
+from envbuild.solver.variables import extended
 from envbuild.versions import Ver
 
 DEFAULT_BASE = "debian:bookworm-slim"
 PLACEHOLDER = re.compile(r"\{(version|cuda_major|cuda_minor|value)\}")
-_SETS = ("packages", "apt", "conda", "conda_omit", "binaries", "files")
+_DEMANDS = ("indexes", "origins", "hashes", "constraints", "replacements", "exclusions", "pythons")
+_SETS = ("packages", "apt", "conda", "conda_omit", "binaries", "files", *_DEMANDS)
 _SEQUENCES = ("steps", "dockerfile")
 _FILLED = ("base", "flavour", "gcc", "packages", "apt", "conda", "sources")
 
@@ -65,6 +68,14 @@ class Image:
     lasting: tuple[str, ...] = ()  # the variables of `env` that Python sets again in an empty environment
     axes: tuple[tuple[Axis, str], ...] = ()
     partner: Build | None = None  # a second framework
+    # The rest comes from the user's dependency files.
+    indexes: tuple[PackageIndex, ...] = ()  # to look in for any package
+    origins: tuple[Origin, ...] = ()
+    hashes: tuple[Hashed, ...] = ()
+    constraints: tuple[str, ...] = ()  # limits on packages, should anything need them
+    replacements: tuple[str, ...] = ()  # requirements that take the place of all others on their package
+    exclusions: tuple[str, ...] = ()  # packages that are left out whatever needs them
+    pythons: tuple[str, ...] = ()  # the requires-python of each pyproject.toml
 
     @property
     def devel(self) -> bool:
@@ -91,7 +102,7 @@ def layered(layers: Iterable[Settings]) -> Image:
         for key in _SEQUENCES:
             changes[key] = (*getattr(image, key), *changes.get(key, ()))
         changes["sources"] = tuple({it.name: it for it in (*image.sources, *changes.get("sources", ()))}.values())
-        changes["env"] = {**image.env, **changes.get("env", {})}
+        changes["env"] = extended(image.env, changes.get("env", {}))
         if "base" in changes:
             changes.setdefault("glibc", None)
         image = replace(image, **changes)

@@ -42,7 +42,7 @@ def framework_gpu(catalog: Catalog, build: Build, target: Target) -> Problem | N
     """The build has a cubin or PTX for the GPU."""
     if (gpu := target.gpu) is None:
         return None
-    weak = gpu.weak or not build.known
+    weak = gpu.weak or build.assumed or not build.known
     if build.lowest and gpu.capability < build.lowest:
         message = f"{build} needs compute capability {dotted(build.lowest)} or higher, which rules out {_named(gpu)}"
         return Problem(message, build.source("lowest"), weakly(weak))
@@ -56,6 +56,20 @@ def framework_gpu(catalog: Catalog, build: Build, target: Target) -> Problem | N
         return Problem(message, source, "warn")
     message = f"{build.label} has no kernels for {_named(gpu)}; it has {' '.join(build.cubins)}"
     return Problem(message, source, weakly(weak or "cubins" in build.weak))
+
+
+@rule("assumed-facts", "gpu")
+def assumed_facts(_: Catalog, build: Build, cuda: Cuda, cudnn: Cudnn | None, target: Target) -> Problem | None:
+    """The GPUs and drivers that each release serves are known. Where they are only assumed, the verdict is unknown."""
+    assumed = [f"CUDA {cuda}"] if cuda.assumed and (target.gpu or target.driver) else []
+    if target.gpu and build.assumed and build.known:
+        assumed.append(build.label)
+    if target.gpu and cudnn and cudnn.assumed:
+        assumed.append(f"cuDNN {cudnn}")
+    if not assumed:
+        return None
+    message = f"the catalog only assumes from another release that {' and '.join(assumed)} can run on this machine"
+    return Problem(message, build.source("cubins") if build.assumed else "envbuild's catalog", "unknown")
 
 
 @rule("cuda-gpu", "gpu")
@@ -174,10 +188,10 @@ def gpu_driver(catalog: Catalog, target: Target) -> Problem | None:
     return None
 
 
-@rule("gpu-host", "gpu")
+@rule("gpu-host", "gpu", images_only=True)
 def gpu_host(_: Catalog, target: Target) -> Problem | None:
-    """Warns of a GPU that comes only with an Arm processor."""
+    """The GPU doesn't come only with an Arm processor, which can't run envbuild's images."""
     if target.gpu and target.gpu.arm:
         message = f"the {target.gpu.name} comes with an Arm host; this verdict and envbuild's images are for x86-64"
-        return Problem(message, target.gpu.source, "warn")
+        return Problem(message, target.gpu.source)
     return None

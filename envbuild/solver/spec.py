@@ -131,7 +131,7 @@ def check_requirement(text: str) -> None:
 
     try:
         requirement = Requirement(text)
-    except InvalidRequirement:
-        raise ValueError(f'{text!r} is not a requirement; write it like "pillow" or "numpy<2"') from None
+    except (InvalidRequirement, RecursionError):
+        raise ValueError(f'{text[:200]!r} is not a requirement; write it like "pillow" or "numpy<2"') from None
     if requirement.url:
         raise ValueError(f"{requirement.name} is named by address, and a lock holds none; serve it from an index")

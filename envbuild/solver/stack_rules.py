@@ -123,6 +123,21 @@ def python_release(catalog: Catalog, python: Ver) -> Problem | None:
     return Problem(message, data_file("images")["python"]["source"])
 
 
+@rule("project-python", "python")
+def project_python(_: Catalog, python: Ver, image: Image) -> Problem | None:
+    """The Python is one that the project's pyproject.toml allows."""
+    if not image.pythons:
+        return None
+    from packaging.specifiers import SpecifierSet
+
+    # A cell that names no patch release gets the newest, which isn't known until it is locked.
+    releases = [dotted(python)] if len(python) > 2 else [dotted((*python, patch)) for patch in range(40)]
+    for limit in image.pythons:
+        if not any(SpecifierSet(limit).filter(releases)):
+            return Problem(f"the project requires Python {limit}, not {dotted(python)}", "pyproject.toml")
+    return None
+
+
 @rule("cuda-wheels", "cuda", images_only=True)
 def cuda_wheels(catalog: Catalog, build: Build, cuda: Cuda) -> Problem | None:
     """This CUDA is published as wheels or on conda-forge, or the build brings its own."""

@@ -24,10 +24,11 @@ from envbuild.solver.model import Cell
 from envbuild.suite.cifar import Dataset, find_dataset
 from envbuild.suite.foreign import Found, find_here, find_in_image
 from envbuild.suite.placement import reserved, why_cpu_only
-from envbuild.suite.plan import Plan, subject_of
+from envbuild.suite.plan import Plan, collect_check_files, subject_of
 from envbuild.suite.required import Subject
 from envbuild.suite.runner import NAMELESS, Candidate, run_here, run_in_image
 from envbuild.suite.settings import SuiteSettings, UserCheck
+from envbuild.user_files.collect import left_out_notes
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ def smoke_image(name: str, user: str | None, wish: Wish, progress: Progress) -> 
 
     def run(plan: Plan, log: IO[bytes]) -> Run:
         title = f"test {plan.subject.framework.name} in {name} on {device}"
+        plan = replace(plan, python="python") if ours and not wish.python else plan
         with reserved(device, device, progress):
             return run_in_image(engine, candidate, plan, log, progress, title)
 
@@ -159,5 +161,7 @@ def _each(
     runs = {}
     with path.open("w+b") as log:
         for subject in subjects:
-            runs[subject.framework.name] = run(Plan(subject, settings, device, dataset), log)
+            for note in left_out_notes("the checks' files", collect_check_files(subject, settings).left_out):
+                progress.say(note)
+            runs[subject.framework.name] = run(Plan(subject, settings, device, dataset, python=None), log)
     return Finished(joined(runs).model_copy(update={"log": str(path)}), python, device, dataset)

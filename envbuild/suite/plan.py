@@ -13,12 +13,13 @@ from envbuild.catalog.model import Build
 from envbuild.catalog.recipe import Command
 from envbuild.device import Device
 from envbuild.errors import InputError
-from envbuild.files import fingerprint, fingerprint_folder, named_files, sha256_file, shipped, source_files
+from envbuild.files import fingerprint, fingerprint_folder, sha256_file, shipped, source_files
 from envbuild.images.tar import Entry
 from envbuild.solver.model import Cell
 from envbuild.suite.cifar import Dataset
 from envbuild.suite.required import Subject, planned_checks
 from envbuild.suite.settings import SuiteSettings, UserCheck
+from envbuild.user_files.collect import Collected, for_check
 from envbuild.versions import dotted
 
 # Raise it when the host comes to ask more of the same suite, so that earlier runs are repeated.
@@ -42,7 +43,7 @@ def subject_of(cell: Cell, settings: SuiteSettings) -> Subject:
 
     return replace(
         of(stack.build),
-        checks=tuple(check for check in settings.checks if check.when.takes_cell(cell)),
+        checks=settings.checks_of(cell),
         binaries=image.binaries,
         nvcc=image.devel and bool(cell.cuda),
         probes=tuple((f"axis:{axis.name}", axis.probe, value) for axis, value in image.axes if axis.probe),
@@ -50,19 +51,28 @@ def subject_of(cell: Cell, settings: SuiteSettings) -> Subject:
     )
 
 
-def user_files(subject: Subject, settings: SuiteSettings) -> dict[str, Path]:
-    """Each file of the user's checks and of the recipes', by its path in the working directory."""
-    found = user_files(subject.partner, settings) if subject.partner else {}
+def collect_check_files(subject: Subject, settings: SuiteSettings) -> Collected:
+    """Return the files of the user's checks and of the recipes', with what was left out of their folders."""
+    collected = collect_check_files(subject.partner, settings) if subject.partner else Collected()
     for check in subject.checks:
         for name in check.files:
             if not (settings.folder / name).exists():
                 raise InputError(f"the check {check.name!r} needs {settings.folder / name}, which doesn't exist")
-            found |= {it: path for it, path in named_files(settings.folder, name).items() if path.suffix != ".lock"}
+            collected.add(for_check(settings.folder, name))
     if recipe := subject.framework.recipe:
         for name in recipe.files:
-            files = named_files(recipe.path.parent, name)
-            found |= {f"{_RECIPES}/{subject.framework.name}/{it}": path for it, path in files.items()}
-    return found
+            collected.add(for_check(recipe.path.parent, name), f"{_RECIPES}/{subject.framework.name}/")
+    return collected
+
+
+def user_files(subject: Subject, settings: SuiteSettings) -> dict[str, Path]:
+    """Return each file of the checks by its path in their working directory."""
+    return collect_check_files(subject, settings).files
+
+
+def _libraries(subject: Subject) -> list[str]:
+    """List the parts of CUDA that have to load: those that the framework links to, and those that it opens later."""
+    return [*subject.framework.libraries, *subject.framework.data.get("smoke", {}).get("opens", ())]
 
 
 def standard_of(subject: Subject, settings: SuiteSettings) -> str:
@@ -79,7 +89,7 @@ def standard_of(subject: Subject, settings: SuiteSettings) -> str:
     if recipe := subject.framework.recipe:
         asked += [recipe.adapter, recipe.numerical, [(it.name, it.script, it.command) for it in recipe.commands]]
     training = settings.cifar10_images, settings.cifar10_epochs
-    return fingerprint(suite_version(), subject.framework.libraries, asked, training, own, files)
+    return fingerprint(suite_version(), _libraries(subject), asked, training, own, files)
 
 
 @dataclass(frozen=True)
@@ -88,6 +98,7 @@ class Plan:
     settings: SuiteSettings
     device: Device
     dataset: Dataset
+    python: str | None = "python"  # what the checks start, from the image's PATH; None for the suite's own Python
 
     @property
     def checks(self) -> list[str]:
@@ -144,10 +155,11 @@ class Plan:
         return {
             "framework": subject.framework.name,
             "device": self.device.kind,
+            "python": self.python,
             "checks": self.checks,
             "expect": {**subject.expect, "gpu_count": self.device.count or None},
             # Where envbuild chose the packages, it knows what has to load. Elsewhere the framework's binaries tell.
-            "libraries": list(subject.framework.libraries) if subject.expect.get("framework") else [],
+            "libraries": _libraries(subject) if subject.expect.get("framework") else [],
             "targets": list(subject.targets),
             "cifar10": {**files, **size, "kind": self.dataset.kind},
             "timeout": settings.timeout,

@@ -59,7 +59,11 @@ class _Reports:
 
 
 def suite_command(python: str) -> list[str]:
-    """-I keeps the working directory off the module path. An image of someone else's may need its PYTHONPATH."""
+    """Return the command that starts the suite.
+
+    In envbuild's images this first process is isolated, so that it can report whatever the image's environment does
+    to the checks. They run in processes of their own, which get that environment whole.
+    """
     return [python, *(["-I"] if python == PYTHON else []), f"{ROOT}/smoke", "--plan", f"{ROOT}/plan.json"]
 
 

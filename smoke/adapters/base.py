@@ -35,6 +35,7 @@ class Build(NamedTuple):
     loader: str  # the binary whose search path finds them
     kernels: Sequence[str]  # the binaries that hold its own GPU code
     cuda_minor: int | None = None  # before 11.2 it is in the libraries' names
+    plugins: Sequence[str] = ()  # binaries of its own that it opens on first use, and that link to CUDA
 
 
 class Peers(NamedTuple):

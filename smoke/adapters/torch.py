@@ -87,7 +87,10 @@ class Torch(Adapter):
         names = [name for name in ("libtorch_cuda_cu.so", "libtorch_cuda.so") if name in os.listdir(folder)]
         binary = os.path.join(folder, names[0])  # torch 1.13 may keep its kernels in a library of their own
         cudnn_major = torch._C._cudnn.getCompileVersion()[0]
-        return Build(release(torch.version.cuda)[0], cudnn_major, ["cuda-runtime", "cublas", "cudnn"], binary, [binary])
+        components = ["cuda-runtime", "cublas", "cudnn"]
+        lazy = [name for name in ("libtorch_cuda_linalg.so", "libcaffe2_nvrtc.so") if name in os.listdir(folder)]
+        plugins = [os.path.join(folder, name) for name in lazy]
+        return Build(release(torch.version.cuda)[0], cudnn_major, components, binary, [binary], plugins=plugins)
 
     def versions(self) -> Versions:
         build = self.build()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 
 from smoke import driver, runner
@@ -23,7 +24,8 @@ def clean_env(adapter: Adapter, plan: Plan) -> Passed:
     if plan.recipe:
         numerical = [name for name in plan.recipe.numerical if name in plan.checks]
         names = [*(name for name in names[:3] if name in plan.checks), *numerical[:1]]
-    results = list(runner.run_in_worker(plan, names, driver_environment(), leader=False))
+    by_full_path = dataclasses.replace(plan, python=None)  # there is no PATH to find Python on
+    results = list(runner.run_in_worker(by_full_path, names, driver_environment(), leader=False))
     last = results[-1]
     if last["status"] == "fail":
         raise Failed(f"With an empty environment, {last['name']} fails: {last['detail']}", last["data"])

@@ -1,11 +1,11 @@
-"""libraries: every CUDA library that the framework needs loads, whole, and from the right place."""
+"""libraries: every CUDA library that the framework can open loads, whole, and from the right place."""
 
 from __future__ import annotations
 
 import os
 from typing import Iterable
 
-from smoke import loader
+from smoke import inventory, loader
 from smoke.adapters.base import Adapter
 from smoke.outcome import Failed, Passed
 from smoke.plan import Plan
@@ -32,15 +32,18 @@ def libraries(adapter: Adapter, plan: Plan) -> Passed:
     build = adapter.build()
     names = loader.library_names(build, plan.libraries or list(build.components))
     try:
+        inventory.require_whole_wheels(plan.framework)
         paths = []
         for name in names:  # loaded in turn, since one may find the last only by its being loaded
             paths.append(loader.locate(name, build.loader))
             loader.load(paths[-1])
+        inventory.require_whole_neighbours(paths)
         if any(name.startswith("libcudnn") for name in names):
             paths += loader.cudnn_parts(build)
+        paths += loader.optional_libraries(build, names)
         unloaded = [os.path.basename(path) for path in paths if not loader.load(path)]
         # The framework's own binaries are read, not loaded: some may be initialised only by the framework.
-        own = [path for path in build.kernels if not loader.loaded(path)]
+        own = [path for path in (*build.kernels, *build.plugins) if not loader.loaded(path)]
         linked = [dependency for path in (*paths, *own) for dependency in loader.dependencies(path)]
         found = {*paths, *(path for path in (*linked, *loader.mapped()) if loader.CUDA_LIBRARY.search(path))}
         _require_single_copies(found)

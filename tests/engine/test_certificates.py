@@ -1,6 +1,7 @@
 """publish, pull, verify and revoke against a real registry, with images of one file and made-up GPU runs."""
 
 import base64
+import itertools
 import json
 import os
 from pathlib import Path
@@ -10,8 +11,11 @@ from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 
 from envbuild.net.referrers import attach, read_attached, referrers
+from envbuild.net.registry import Registry
 from envbuild.records import StoredReason
+from envbuild.release import revoke as job
 from envbuild.release.certificate import CERTIFICATE, IN_TOTO, PREDICATE_TYPE, SBOM
+from envbuild.release.repository import Repository
 from envbuild.release.tags import immutable_tag
 from tests.support.evidence import client, staged_row, tiny_image, write_rows
 from tests.support.registry import Proxy
@@ -231,3 +235,65 @@ def test_a_registry_that_dies_at_any_write_leaves_nothing_half_certified(envbuil
             assert code == 3
             deaths += 1
     assert deaths > 10
+
+
+def revoke(envbuild, repo, tag="torch-cu12"):
+    return envbuild("revoke", f"{repo}:{tag}", "--reason", "wrong gradients", "--json").json
+
+
+@pytest.mark.parametrize("with_heir", [False, True])
+def test_a_later_image_is_revoked_for_the_same_reason(envbuild, publish, cell, repo, with_heir):
+    heir = cell(build="heir")
+    if with_heir:
+        publish(heir)
+    for day in (2, 3):
+        row = cell(build=str(day), run={"day": day})
+        publish(row)
+        assert revoke(envbuild, repo)["config_digest"] == row.config_digest
+        assert revoke(envbuild, repo)["config_digest"] == row.config_digest  # and not the heir's
+        live = envbuild("verify", f"{repo}:torch-cu12", "--json", code=0 if with_heir else 1).json
+        assert live.get("config_digest") == (heir.config_digest if with_heir else None)
+
+
+def test_a_revocation_at_any_moment_of_a_publish_stands(envbuild, publish, cell, registry, monkeypatch):
+    """The revocation comes just before each write in turn, of a publish that adds a run to the image."""
+    first, second = cell(), cell(gpus=["T4"])
+    put_manifest, countdown = Registry.put_manifest, [-1]
+
+    def racing(self, *arguments):
+        countdown[0] -= 1
+        if countdown[0] == 0:
+            job.revoke(Repository(repo), immutable_tag(first, "certified"), "wrong gradients")
+        return put_manifest(self, *arguments)
+
+    monkeypatch.setattr(Registry, "put_manifest", racing)
+    unmoved = first.model_copy(update={"targets": cell(targets=["T4"]).targets})  # its moving tags are held back
+    for moment in itertools.count(1):
+        repo = f"{registry}/race{os.urandom(4).hex()}"
+        publish(unmoved, to=repo)
+        countdown[0] = moment
+        said = publish(second, to=repo, code=None)
+        if countdown[0] > 0:
+            break
+        assert said.code == 1 and "revoked" in said.cells[ID]["refused"]
+        assert "revoked" in envbuild("verify", f"{repo}:{immutable_tag(first, 'certified')}", code=1).err
+        held = [client(repo).manifest(tag) for tag in MOVING]
+        assert first.config_digest not in [manifest.config_digest for manifest in held if manifest]
+    assert moment > len(MOVING)
+
+
+def test_a_cell_that_failed_in_one_file_is_not_published_for_another_builds_pass(publish, cell, repo):
+    said = publish(cell(), cell(build="other", run={"failing": ["conv"]}), code=1)
+    assert all(entry["refused"] for entry in said.json["cells"]) and client(repo).tags() == []
+
+
+def test_verify_wants_a_certified_image_unless_told_otherwise(envbuild, publish, cell, repo):
+    publish(cell(gpus=[None]), options=["--level", "verified"])
+    assert "--level verified" in envbuild("verify", f"{repo}:{ID}-verified", code=1).err
+    envbuild("verify", f"{repo}:{ID}-verified", "--level", "verified")
+
+
+@pytest.mark.parametrize("gpu", ["GH200", "g5g.xlarge"])
+def test_pull_has_nothing_for_an_arm_host(publish, cell, choose, gpu):
+    publish(cell())
+    assert "Arm host" in choose("--gpu", gpu, code=1).err

@@ -46,6 +46,18 @@ def test_a_damaged_image(changed, smoke, framework, script, check, words, expect
     assert cause(said) == expected
 
 
+@pytest.mark.parametrize(
+    ("framework", "path"),
+    [
+        ("torch", "nvidia/cusolver/lib/libcusolver.so.11"),
+        pytest.param("torch", "torch/lib/libtorch_cuda_linalg.so", marks=heavy),
+        pytest.param("jax", "nvidia/cuda_nvrtc/lib/libnvrtc.so.12", marks=heavy),
+    ],
+)
+def test_a_library_that_is_opened_only_on_first_use_is_cut_short(changed, smoke, framework, path):
+    assert path in smoke(changed(framework, f"truncate -s 100000 {path}")).failures["libraries"]
+
+
 @heavy
 def test_libraries_found_only_through_ld_library_path(changed, smoke):
     said = smoke(changed("torch", MOVE_CUDNN, "ENV LD_LIBRARY_PATH=/opt/cudnn"))

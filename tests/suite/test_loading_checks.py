@@ -181,3 +181,33 @@ def test_architectures_does_not_pass_with_nothing_to_judge(suite):
     assert suite.run("architectures").statuses == {"architectures": "skip"}
     mock_cuda.framework(suite.site, gpu_code=b"")
     assert suite.run("architectures", targets=["8.9"]).statuses == {"architectures": "skip"}
+
+
+def install_lazy_wheel(suite):
+    """A wheel that the framework doesn't link to, and opens only when it is first needed."""
+    names = ["nvidia/cuda_nvrtc/lib/libnvrtc.so.12", "nvidia/cuda_nvrtc/lib/libnvrtc-builtins.so.12.8"]
+    record = suite.site / "nvidia_cuda_nvrtc_cu12-12.8.93.dist-info/RECORD"
+    record.parent.mkdir()
+    record.write_text("".join(f"{name},sha256=0,1\n" for name in names))
+    paths = [library(suite.site / name) for name in names]
+    assert suite.run("libraries").code == 0
+    return paths
+
+
+@pytest.mark.parametrize("damage", ["cut", "emptied", "gone"])
+@pytest.mark.parametrize("which", [0, 1], ids=["nvrtc", "builtins"])
+def test_a_damaged_library_that_is_opened_only_on_first_use_fails(suite, which, damage):
+    path = install_lazy_wheel(suite)[which]
+    path.unlink() if damage == "gone" else path.write_bytes(path.read_bytes()[: 5000 if damage == "cut" else 0])
+    assert path.name in suite.run("libraries").failure("libraries")
+
+
+def test_such_a_library_with_an_unbound_symbol_fails(suite):
+    library(install_lazy_wheel(suite)[0], "void absent(void); void nvrtcVersion(void) { absent(); }")
+    assert "undefined symbol: absent" in suite.run("libraries").failure("libraries")
+
+
+def test_a_cut_short_library_of_a_toolkit_with_no_wheels_fails(suite):
+    path = library(suite.site / "nvidia/cuda_runtime/lib/libcusolverMg.so.11")
+    path.write_bytes(path.read_bytes()[:5000])
+    assert "libcusolverMg.so.11: file too short" in suite.run("libraries").failure("libraries")

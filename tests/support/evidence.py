@@ -8,6 +8,7 @@ from envbuild.catalog import Catalog
 from envbuild.catalog.gpus import find_gpu
 from envbuild.evidence import Check, Run
 from envbuild.files import canonical_json
+from envbuild.history import History
 from envbuild.images.tar import Entry, archive
 from envbuild.net.http import Http
 from envbuild.net.registry import MANIFEST, Manifest, Reference, Registry, digest_of
@@ -92,3 +93,8 @@ def staged_row(repository, gpus=("A100",), build="", run=None, **cell):
     """A cell whose image is in a staging repository, with a run on each GPU (None for the CPU)."""
     digest, reference = tiny_image(repository, row_of([], **cell).id + build)
     return row_of([run_on(gpu, digest, **(run or {})) for gpu in gpus], **cell, staged=reference)
+
+
+def still_standing(earlier, run, image, any_driver=False):
+    """The earlier runs that count beside a new run of this image."""
+    return list(History(tuple(earlier)).for_image(image, None).with_run(run, any_driver).current[:-1])

@@ -49,9 +49,10 @@ class _Handler(BaseHTTPRequestHandler):
             index.requests.append((self.path, self.headers["Range"]))
         if index.login and self.headers["Authorization"] != "Basic " + base64.b64encode(index.login.encode()).decode():
             self._answer(401, headers={"WWW-Authenticate": 'Basic realm="index"'})
-        elif self.path.startswith("/simple/"):
+        elif "/simple/" in self.path:
+            prefix = self.path.partition("/simple/")[0]  # a token, which the files' addresses then have too
             names = [it for it in index.files if canonicalize_name(it.partition("-")[0]) == name]
-            links = "".join(f'<a href="/files/{it}#sha256={index.sha256(it)}">{it}</a>' for it in names)
+            links = "".join(f'<a href="{prefix}/files/{it}#sha256={index.sha256(it)}">{it}</a>' for it in names)
             self._answer(200 if names else 404, links.encode(), {"Content-Type": "text/html"})
         elif name in index.files:
             self._file(index, index.files[name], index.faults[name].pop(0) if index.faults[name] else None)

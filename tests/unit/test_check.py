@@ -164,7 +164,8 @@ def test_the_build_that_suits_the_driver_is_chosen(envbuild):
 def test_a_release_with_no_list_of_kernels_does_not_serve_every_gpu(envbuild):
     assert check(envbuild, "--framework tf==2.22.0 --gpu M60")["verdict"] == "unknown"
     assert check(envbuild, "--framework tf --gpu M60")["cell"]["version"] == "2.16.2"
-    assert check(envbuild, "--framework tf==2.22.0 --gpu A100")["verdict"] == "ok"
+    assert check(envbuild, "--framework tf==2.22.0 --gpu A100")["verdict"] == "unknown"
+    assert check(envbuild, "--framework tf==2.21.0 --gpu A100")["verdict"] == "ok"
 
 
 @pytest.mark.parametrize("release", ["2.20.0", "2.21.0", "2.22.0"])

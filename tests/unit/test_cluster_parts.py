@@ -13,14 +13,14 @@ from envbuild.cluster.state import Broken, Ended, Waiting, state_of
 from envbuild.device import Device
 from envbuild.engine import Ending
 from envbuild.errors import InputError
-from envbuild.evidence import Run, still_standing
+from envbuild.evidence import Run
 from envbuild.solver.model import Target
 from envbuild.suite.cifar import Dataset
 from envbuild.suite.plan import Plan
 from envbuild.suite.runner import run_from_log
 from envbuild.suite.settings import SuiteSettings
 from tests.support.command import write_matrix
-from tests.support.evidence import run_on
+from tests.support.evidence import run_on, still_standing
 from tests.unit.test_evidence import CPU, TORCH, reports
 
 JOB = {"spec": {}}

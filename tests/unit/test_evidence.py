@@ -11,7 +11,7 @@ from envbuild.catalog import frameworks
 from envbuild.device import Device
 from envbuild.engine import Ending
 from envbuild.errors import InputError
-from envbuild.evidence import Check, Run, cell_status, still_standing
+from envbuild.evidence import Check, Run, cell_status
 from envbuild.records import StoredTarget
 from envbuild.results import read_results
 from envbuild.suite.plan import Plan
@@ -19,9 +19,10 @@ from envbuild.suite.required import BUILT_IN, Subject, planned_checks, required_
 from envbuild.suite.settings import SuiteSettings
 from envbuild.suite.verdict import make_run, parse_report
 from smoke.checks import CHECKS
+from tests.support.evidence import still_standing
 
 TORCH = Subject(frameworks()["torch"], "2.8.0", targets=("8.0",))
-GPU = Plan(TORCH, SuiteSettings(), Device("gpu", route="runtime"), SimpleNamespace(kind="official"))
+GPU = Plan(TORCH, SuiteSettings(), Device("gpu", route="runtime"), SimpleNamespace(id="data", kind="official"))
 CPU = replace(GPU, device=Device())
 CLEAN = Ending(0, out_of_memory=False, timed_out=False)
 
@@ -57,7 +58,7 @@ def test_results_from_another_device_fail(plan, elsewhere):
 
 @pytest.mark.parametrize("kind", ["unofficial", "generated"])
 def test_other_data_never_certifies(kind):
-    plan = replace(GPU, dataset=SimpleNamespace(kind=kind))
+    plan = replace(GPU, dataset=SimpleNamespace(id="data", kind=kind))
     assert status(reports(plan), plan) == status(reports(), plan) == status(reports(plan)) == "verified"
 
 

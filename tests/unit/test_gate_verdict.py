@@ -1,6 +1,8 @@
 import datetime
+import json
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -155,3 +157,45 @@ def test_halving_finds_the_first_bad_release_in_logarithmic_time(count, data):
     *skipped, first = first_bad(range(count), mark)
     assert culprit in (*skipped, first) and set(skipped) <= unbuildable and first not in unbuildable
     assert len(asked) <= math.ceil(math.log2(count)) + len(unbuildable)
+
+
+def test_a_waiver_about_cuda_does_not_cover_a_cell_without_it():
+    waiver = Waiver(Selector.parse({"cuda": "<12"}), frozenset(), "known", TODAY)
+    rules = Rules("verified", GateSettings(waivers=(waiver,)), TODAY)
+    row = row_of([run_on(failing=["conv"])]).model_copy(update={"cuda": None})
+    assert rules.judge(row, row_of([run_on()]), None).verdict == "regression"
+
+
+@pytest.mark.parametrize(
+    "change", [{"kind": "generated"}, {"images": 2000}, {"accuracy": None}, {"accuracy": math.nan}]
+)
+def test_an_accuracy_that_cannot_be_compared_is_no_pass(change):
+    *others, training = run_on().checks
+    checks = (*others, training.model_copy(update={"data": {**training.data, **change}}))
+    other, rules = run_on().model_copy(update={"checks": checks}), replace(RULES, level="verified")
+    assert verdicts([other], [run_on()], rules) == verdicts([run_on()], [other], rules) == ["no-evidence"]
+
+
+def test_accuracy_is_not_compared_between_two_unofficial_data_sets():
+    rules = replace(RULES, level="verified")
+    assert verdicts([run_on(cifar10_id="a")], [run_on(cifar10_id="b")], rules) == ["no-evidence"]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["--cuda banana", "", "--cuda 12.9 --level none", "--cuda 12.9 --nonsense", "--cuda 12.9 --results absent.json"],
+)
+@pytest.mark.parametrize("matrix", ['matrix.framework = "torch"', "not toml"])
+def test_a_gate_that_stops_on_bad_input_leaves_no_green(envbuild, arguments, matrix):
+    write_matrix(matrix)
+    path = Path(".envbuild/gate/gate.json")
+    path.parent.mkdir(parents=True)
+    cells = [row_of([A100]).model_dump(mode="json")]
+    green = {"format": 1, "verdict": "green", "level": "certified", "summary": "", "candidates": [], "cells": cells}
+    path.write_text(json.dumps(green))
+    envbuild("gate", "--help")
+    assert json.loads(path.read_text()) == green
+    envbuild("gate", *arguments.split(), code=2)
+    left = json.loads(path.read_text())
+    assert (left["verdict"], left["cells"]) == ("red", cells)
+    assert "did not finish" in envbuild("publish", "127.0.0.1:1/images", path, code=1).err

@@ -12,41 +12,14 @@ from uv import find_uv_bin
 
 from envbuild.files import tomllib
 from envbuild.images import render
-from envbuild.lock.file import LockedFile, read_lock
+from envbuild.lock.file import read_lock
 from envbuild.net import conda
 from tests.support.command import write_matrix
+from tests.support.locking import CELL, PINS, locked, matrix, rejection
 from tests.support.tools import call
 
 GOLDEN = Path(__file__).parents[1] / "data" / "golden"
-CELL = "torch2.8.0-cu12.8-cudnn9.10.2-py3.12"
-PINS = ["nvidia-cuda-runtime-cu12==12.8.90", "nvidia-cublas-cu12==12.8.4.1", "nvidia-cudnn-cu12==9.10.2.21"]
-
-
-@pytest.fixture(autouse=True)
-def packages(index, monkeypatch):
-    def python(version, glibc):
-        number = f"3.{version[1]}.1"
-        row = {"name": "python", "version": number, "index": "conda-forge", "subdir": "linux-64", "size": 1}
-        return [LockedFile(filename=f"python-{number}-0.conda", sha256=f"{version[1]:064}", **row)]
-
-    monkeypatch.setattr(conda, "solve_python", python)
-    index.add("torch", "2.8.0", {"torch/__init__.py": ""}, PINS)
-    for pin in (*PINS, "nvidia-cudnn-cu12==9.13.1.26", "numpy==2.3.0", "pip==25.0", "pillow==11.0"):
-        index.add(*pin.split("=="))
-
-
-def matrix(axes="", image='packages = ["pillow"]', base="bootstrap:bookworm", python='"3.12"'):
-    write_matrix(f'[matrix]\nframework = "torch==2.8.0"\npython = {python}\n{axes}\n[image]\nbase = "{base}"\n{image}')
-
-
-def locked(cell=CELL):
-    return {file.name: file.version for file in read_lock(Path("envbuild.lock")).files_of(cell)}
-
-
-def rejection(envbuild):
-    (cell,) = envbuild("lock", "--json", code=1).json["rejected"]
-    assert envbuild("matrix", "--json").statuses == {cell["id"]: "rejected"}
-    return "{rule}: {message}".format(**cell["reasons"][0])
+pytestmark = pytest.mark.usefixtures("packages")
 
 
 def test_the_lock_has_hashes_and_no_address(envbuild, index):

@@ -33,7 +33,7 @@ def plan_for(checks=VISIBLE + NUMERICAL, framework="mine", cuda='cuda = "12"', m
     project = load_project(write_matrix(f'recipes = "recipe.toml"\nmatrix.framework = "{framework}"\n{more}'))
     (cell,) = solve_matrix(project.solver(), project.matrix)
     device = place(cell, GPU, project)[0] if placed else GPU
-    return Plan(subject_of(cell, project.suite), project.suite, device, SimpleNamespace(kind=kind))
+    return Plan(subject_of(cell, project.suite), project.suite, device, SimpleNamespace(id="data", kind=kind))
 
 
 def reports(plan, prefix=""):
@@ -109,7 +109,9 @@ def test_a_command_runs_on_the_cpu_whatever_it_is_called():
     assert "float16" in plan_for(NUMERICAL.replace("sums", "float16")).checks
 
 
-@pytest.mark.parametrize(("accuracy", "verdict"), [(0.4, "pass"), (0.21, "regression"), (38, "pass"), ("high", "pass")])
+@pytest.mark.parametrize(
+    ("accuracy", "verdict"), [(0.4, "pass"), (0.21, "regression"), (38, "no-evidence"), ("high", "no-evidence")]
+)
 def test_the_gate_compares_a_second_frameworks_training_where_it_has_figures(accuracy, verdict):
     def row(accuracy):
         return row_of([joined({"torch": run_on(), "jax": run_on(accuracy=accuracy)})])

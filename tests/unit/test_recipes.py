@@ -195,12 +195,12 @@ def test_what_old_machines_can_still_run(envbuild):
     [
         ("requirements.txt", ["pillow>=10", "six ; python_version > '3'", "tqdm==4.67.1"]),
         ("pyproject.toml", ["pillow"]),
-        ("pyproject.toml[all, dev]", ["pillow", "scipy", "pytest"]),
+        ("pyproject.toml[all, dev]", ["pillow", "pytest", "scipy"]),
     ],
 )
 def test_packages_come_from_the_users_own_files(envbuild, named, expected):
     Path("requirements.txt").write_bytes(b"\xef\xbb\xbf# ours\r\npillow>=10  # why\r\n-r more.txt\r\n")
-    Path("more.txt").write_text("six ; python_version > '3'\ntqdm==4.67.1 \\\n    --hash=sha256:00\n")
+    Path("more.txt").write_text("six ; python_version > '3'\ntqdm==4.67.1 \\\n    --hash=sha256:" + "0" * 64 + "\n")
     Path("pyproject.toml").write_text("""
         project.name = "mine"
         project.dependencies = ["pillow"]
@@ -215,7 +215,7 @@ def test_packages_come_from_the_users_own_files(envbuild, named, expected):
     ("line", "words"),
     [
         ("-e .", "line 1 of requirements.txt has -e"),
-        ("-i https://a.example", "uv settings"),
+        ("-i https://a.example", "uv or pip settings"),
         ("-r requirements.txt", "includes itself"),
     ],
 )

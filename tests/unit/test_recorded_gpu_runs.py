@@ -24,7 +24,7 @@ RECORDS = Path(__file__).parents[1] / "data/h200"
 def judged(name, device="gpu", without=None):
     recorded = Run.model_validate(json.loads((RECORDS / f"{name}.json").read_text()))
     subject = Subject(frameworks()[name.partition("-")[0]], is_image=False)
-    plan = Plan(subject, SuiteSettings(), Device(device), SimpleNamespace(kind=recorded.cifar10))
+    plan = Plan(subject, SuiteSettings(), Device(device), SimpleNamespace(id="data", kind=recorded.cifar10))
     reports = [check for check in recorded.checks if check.name != without]
     return make_run(plan, reports, Ending(0, False, False), "sha256:1")
 

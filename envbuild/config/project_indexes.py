@@ -1,0 +1,94 @@
+"""Reads the package indexes that a pyproject.toml names, and which packages it sends to them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from packaging.utils import canonicalize_name
+
+from envbuild.config.read import read_toml
+from envbuild.errors import InputError
+from envbuild.solver.demands import Origin, PackageIndex
+from envbuild.solver.spec import check_requirement
+
+Table = Mapping[str, Any]
+
+
+def read_indexes(path: Path, document: Table) -> list[PackageIndex]:
+    """Return the indexes in which the project looks for any package, under uv, Poetry, PDM, Rye or pixi."""
+    indexes = []
+    for folder, uv in _uv_tables(path, document):
+        indexes += [_named_index(row, folder) for row in uv.get("index", ()) if not row.get("explicit")]
+        indexes += _pip_style_indexes(uv, folder)
+        indexes += _pip_style_indexes(uv.get("pip", {}), folder)
+    folder, tool = path.absolute().parent, document.get("tool", {})
+    for manager, key in (("poetry", "source"), ("pdm", "source"), ("rye", "sources")):
+        for row in tool.get(manager, {}).get(key, ()):
+            if "url" in row and row.get("priority") != "explicit":
+                is_flat = row.get("type") in ("find_links", "find-links")
+                indexes.append(PackageIndex(_address(row["url"], folder), flat=is_flat))
+    return indexes + _pip_style_indexes(tool.get("pixi", {}).get("pypi-options", {}), folder)
+
+
+def read_origins(path: Path, document: Table, extras: Sequence[str]) -> list[Origin]:
+    """Return what [tool.uv.sources] says, in the project and in its workspace, for these extras or groups."""
+    tables = list(_uv_tables(path, document))
+    indexes: dict[str, PackageIndex] = {}
+    sources: dict[str, Any] = {}
+    for folder, uv in reversed(tables):
+        indexes |= {row["name"]: _named_index(row, folder) for row in uv.get("index", ()) if "name" in row}
+        sources |= {canonicalize_name(name): rows for name, rows in uv.get("sources", {}).items()}
+    asked = set(map(canonicalize_name, extras))
+    origins = []
+    for package, rows in sources.items():
+        for row in rows if isinstance(rows, list) else [rows]:
+            needed_group = row.get("extra") or row.get("group")
+            if needed_group and canonicalize_name(needed_group) not in asked:
+                continue
+            if "index" in row and row["index"] not in indexes:
+                what = f"{path} takes {package} from the index {row['index']!r}"
+                raise InputError(what, "no [[tool.uv.index]] there has that name")
+            requirement = f"{package}; {row['marker']}" if "marker" in row else package
+            try:
+                check_requirement(requirement)
+            except ValueError as error:
+                raise InputError(f"the source of {package} in {path} can't be used", str(error)) from None
+            origins.append(Origin(requirement, indexes[row["index"]] if "index" in row else None))
+    return origins
+
+
+def _uv_tables(path: Path, document: Table) -> Iterator[tuple[Path, Table]]:
+    """Yield each table of uv settings that bears on the project, with its folder. The strongest comes first."""
+    folder = path.absolute().parent
+    if (folder / "uv.toml").is_file():
+        yield folder, read_toml(folder / "uv.toml")[0]
+    own = document.get("tool", {}).get("uv", {})
+    yield folder, own
+    for parent in () if "workspace" in own else folder.resolve().parents:
+        if (parent / "pyproject.toml").is_file():
+            above = read_toml(parent / "pyproject.toml")[0].get("tool", {}).get("uv", {})
+            if "workspace" in above:
+                yield parent, above
+            return
+
+
+def _named_index(row: Table, folder: Path) -> PackageIndex:
+    is_flat = row.get("format") == "flat"
+    return PackageIndex(_address(row["url"], folder), row.get("name", ""), is_flat, bool(row.get("default")))
+
+
+def _pip_style_indexes(table: Table, folder: Path) -> list[PackageIndex]:
+    extra_urls = [*table.get("extra-index-url", ()), *table.get("extra-index-urls", ())]
+    indexes = [PackageIndex(_address(url, folder)) for url in extra_urls]
+    for link in table.get("find-links", ()):
+        place = link if isinstance(link, str) else link.get("url") or link["path"]
+        indexes.append(PackageIndex(_address(place, folder), flat=True))
+    if "index-url" in table:
+        indexes.append(PackageIndex(_address(table["index-url"], folder), default=True))
+    return indexes
+
+
+def _address(place: str, folder: Path) -> str:
+    return place.rstrip("/") if "://" in place else (folder / place).resolve().as_uri()

@@ -1,0 +1,50 @@
+"""Notes in the cache which image each project uses for each cell, so that `prune` takes none from another project."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+from envbuild.files import cache_dir, fingerprint, read_record, write_record
+
+
+def claims_folder() -> Path:
+    return cache_dir() / "projects"
+
+
+@dataclass(frozen=True)
+class Claims:
+    """What one project uses."""
+
+    matrix: Path
+    names: frozenset[str]  # each name under which it has ever tagged an image
+    images: frozenset[str]  # config digests
+
+
+def read_claims() -> list[Claims]:
+    """Return the claims of every project that has built with this cache."""
+    records = filter(None, map(read_record, sorted(claims_folder().glob("*.json"))))
+    return [
+        Claims(Path(record["matrix"]), frozenset(record["names"]), frozenset(record["images"].values()))
+        for record in records
+    ]
+
+
+class Claimant:
+    """Records one project's images as they are built or found. It may be called from several threads."""
+
+    def __init__(self, matrix: Path, name: str) -> None:
+        self.name = name
+        self._matrix = str(matrix.resolve())
+        self._path = claims_folder() / f"{fingerprint(self._matrix)}.json"
+        self._writing = threading.Lock()
+
+    def claim(self, cell_id: str, config_digest: str) -> None:
+        """Note that the project now uses this image for a cell, in place of any earlier one."""
+        with self._writing:
+            old = read_record(self._path) or {"names": [], "images": {}}
+            names = sorted({*old["names"], self.name})
+            new = {"matrix": self._matrix, "names": names, "images": {**old["images"], cell_id: config_digest}}
+            if new != old:
+                write_record(self._path, new)

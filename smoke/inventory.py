@@ -1,0 +1,66 @@
+"""Finds damaged and missing libraries without loading them, which covers those that are opened only on first use."""
+
+from __future__ import annotations
+
+import base64
+import csv
+import glob
+import hashlib
+import os
+import re
+import sys
+from typing import Iterable, Iterator
+
+from smoke import elf, loader
+
+# The starts of the names of the wheels that hold CUDA's libraries, beside a framework's own.
+_CUDA_WHEELS = ("nvidia_", "cutensor", "tensorrt")
+_COMPANIONS = {"torch": ("triton", "pytorch_triton"), "jax": ("jaxlib",)}
+_SHARED_LIBRARY = re.compile(r"\.so(\.\d+)*$")
+
+
+def require_whole_wheels(framework: str) -> None:
+    """Raise OSError if a library of NVIDIA's wheels or the framework's is gone or cut short."""
+    for path, recorded_hash in _recorded_libraries(framework):
+        if not os.path.isfile(path):
+            raise OSError(f"{path}: cannot open shared object file: its package lists it, but it is gone")
+        try:
+            _require_whole(path)
+        except OSError:
+            if _record_hash(path) != recorded_hash:  # a few wheels ship a linker script under such a name
+                raise
+
+
+def require_whole_neighbours(paths: Iterable[str]) -> None:
+    """Raise OSError if a CUDA library beside one of these is cut short. That covers a toolkit from conda or apt."""
+    for folder in sorted({os.path.dirname(os.path.realpath(path)) for path in paths}):
+        for name in sorted(os.listdir(folder)):
+            if loader.CUDA_FAMILY.fullmatch(name):
+                _require_whole(os.path.join(folder, name))
+
+
+def _require_whole(path: str) -> None:
+    with elf.Library(path):
+        pass
+
+
+def _recorded_libraries(framework: str) -> Iterator[tuple[str, str]]:
+    """Yield the path and the hash of each shared library that these wheels say they installed."""
+    own = "|".join(map(re.escape, (framework, *_COMPANIONS.get(framework, ()))))
+    wheel_name = re.compile(rf"{'|'.join(_CUDA_WHEELS)}|(?:{own})(?:-|_gpu-|_cuda)", re.IGNORECASE)
+    for folder in dict.fromkeys(map(os.path.realpath, sys.path)):
+        for record in sorted(glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD"))):
+            if not wheel_name.match(os.path.basename(os.path.dirname(record))):
+                continue
+            with open(record, newline="", encoding="utf-8", errors="replace") as rows:
+                for row in csv.reader(rows):
+                    if len(row) > 1 and _SHARED_LIBRARY.search(row[0]):
+                        yield os.path.join(folder, row[0]), row[1]
+
+
+def _record_hash(path: str) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        for block in iter(lambda: file.read(1 << 20), b""):
+            digest.update(block)
+    return "sha256=" + base64.urlsafe_b64encode(digest.digest()).rstrip(b"=").decode()
