@@ -16,7 +16,7 @@ _DATA_RANKS = {None: 0, "generated": 0, "unofficial": 1, "official": 2}
 
 @dataclass(frozen=True)
 class History:
-    """The runs of one cell. Both lists have the oldest run first."""
+    """The runs of one cell, each list in the order in which its runs joined it."""
 
     current: tuple[Run, ...] = ()
     outdated: tuple[Run, ...] = ()
@@ -26,22 +26,22 @@ class History:
 
         The standard is None for a cell that is rejected or not locked. No run counts for such a cell.
         """
+        lapsed = [run for run in self.current if standard is None or run.standard != standard]
+        restorable = self._restorable(standard)
         history = self
-        for run in self.current:
-            if standard is None or run.standard != standard:
-                history = history.without(run, "settings" if run.suite in (None, suite) else "suite")
-        restorable = history._restorable(standard)
-        if restorable and not history.current:
-            return history._restoring(standard, restorable[-1].config_digest)
+        if restorable and len(lapsed) == len(self.current):
+            history = self._restoring(standard, restorable[-1].config_digest)
+        for run in lapsed:
+            history = history.without(run, "settings" if run.suite in (None, suite) else "suite")
         return history
 
     def for_image(self, config_digest: str, standard: str | None) -> History:
         """Return the history as it stands once this image is the cell's."""
-        history = self
+        history = self._restoring(standard, config_digest)
         for run in self.current:
             if run.config_digest not in (None, config_digest):
                 history = history.without(run, "image")
-        return history._restoring(standard, config_digest)
+        return history
 
     def without_faults(self) -> History:
         """Return the history without its errors and failed builds, for a cell whose image is now at hand."""
@@ -65,7 +65,7 @@ class History:
         current = tuple(other for other in self.current if other is not run)
         if reason is None or run.status == "error":
             return History(current, self.outdated)
-        kept = [old for old in self.outdated if not is_at_least_as_strong(run, old)]
+        kept = [old for old in self.outdated if _is_later(old, run) or not is_at_least_as_strong(run, old)]
         return History(current, (*kept, run.model_copy(update={"outdated": reason})))
 
     def _restorable(self, standard: str | None) -> list[Run]:
@@ -110,6 +110,10 @@ def still_counts(old: Run, new: Run, any_driver: bool = False) -> bool:
     if new.status == "failed":
         return False
     return _has_better_data(old, new) or (old.status, new.status) == ("certified", "verified")
+
+
+def _is_later(run: Run, other: Run) -> bool:
+    return (run.finished or "") > (other.finished or "")
 
 
 def _has_better_data(run: Run, other: Run) -> bool:

@@ -60,7 +60,8 @@ def _run(published: Published, wish: Wish, progress: Progress) -> Run | None:
     row, engine = published.row, Engine()
     device = choose_device(engine, wish.device, wish.gpus)
     targets = tuple(sorted({it.capability for it in row.targets if it.served and it.capability}))
-    wish = replace(wish, framework=None if row.axes else row.framework, targets=targets)
+    settings = _training_as_in(row, wish.settings)
+    wish = replace(wish, framework=None if row.axes else row.framework, targets=targets, settings=settings)
     try:
         if engine.image(published.reference) is None:
             with progress.step(f"pull {row.id}"):
@@ -83,3 +84,13 @@ def _unless_checks_are_missing(finding: Finding, certified: Row, run: Run) -> Fi
         return finding
     detail = f"its certificate has the check {', '.join(missing)}, which didn't run; pass -f with its matrix file"
     return replace(finding, verdict="no-evidence", detail=detail)
+
+
+def _training_as_in(certified: Row, settings: SuiteSettings) -> SuiteSettings:
+    """Train for as long as the certificate's latest run did, or the two accuracies couldn't be compared."""
+    latest = max(certified.runs, key=lambda run: run.finished or "")
+    data = next((check.data for check in latest.checks if check.name == "cifar10"), {})
+    images, epochs = data.get("images"), data.get("epochs")
+    if isinstance(images, int) and isinstance(epochs, int) and 1000 <= images <= 50_000 and 1 <= epochs <= 1000:
+        return replace(settings, cifar10_images=images, cifar10_epochs=epochs)
+    return settings

@@ -43,7 +43,7 @@ def test_build_once_and_test_elsewhere(envbuild, matrix, build, engine, mocks, r
     assert mocks.requests == [] and "load" not in there.err
     forget(engine, cell)
     envbuild("publish", repo, "--results", ".envbuild/results.json", "gpu/results.json", *VERIFIED)
-    runs = envbuild("verify", f"{repo}:{cell['id']}-verified", "--json").json["cell"]["runs"]
+    runs = envbuild("verify", f"{repo}:{cell['id']}-verified", "--level", "verified", "--json").json["cell"]["runs"]
     assert {run["gpu"] for run in runs} == {None, "Mock GPU"} and str(tmp_path) not in json.dumps(runs)
     matrix('env.NOTE = "another recipe"')
     assert "staged from another lock" in envbuild("matrix", "--from", f"{repo}-staging", code=3).text

@@ -100,7 +100,7 @@ def test_no_login_address_or_path_of_the_host_is_kept_or_shown(envbuild, matrix,
         envbuild("export", "--format", "dockerfile"),
     ]
     (cell,) = said[2].cells.values()
-    said.append(envbuild("verify", f"{repo}:{cell['id']}-verified", "--json"))
+    said.append(envbuild("verify", f"{repo}:{cell['id']}-verified", "--level", "verified", "--json"))
     registry = client(repo)
     manifests = [registry.manifest(tag) for tag in registry.tags()]
     manifests += [registry.manifest(it["digest"]) for each in manifests for it in each.document.get("manifests", ())]
