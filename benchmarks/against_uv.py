@@ -19,14 +19,14 @@ from packaging.version import Version
 
 from envbuild.catalog import Catalog, frameworks
 from envbuild.catalog.nvidia import component_of
+from envbuild.lock.downloads.cache import Store
 from envbuild.lock.wheels import RejectedError, WheelResolver
 from envbuild.net.http import Http
-from envbuild.net.store import Store
 from envbuild.net.uv import Question, UnsatisfiableError, Uv
 from envbuild.solver.model import Cell, Request, glibc_of
 from envbuild.solver.search import Context, Solver
 from envbuild.solver.spec import FrameworkSpec
-from envbuild.versions import AUTO, starts_with
+from envbuild.util.versions import AUTO, starts_with
 
 LATE_PATCH = 99  # images get the newest release of their Python
 

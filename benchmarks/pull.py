@@ -16,10 +16,10 @@ import sys
 import time
 
 from envbuild.catalog import Catalog
-from envbuild.progress import Progress
 from envbuild.release.publish import Publisher
 from envbuild.release.repository import Repository
-from envbuild.versions import dotted
+from envbuild.util.progress import Progress
+from envbuild.util.versions import dotted
 from tests.support.engine import private_engine
 from tests.support.evidence import client, row_of, staged_row
 from tests.support.registry import make_registry_image, running_registry

@@ -61,6 +61,11 @@ class EnvbuildError(Exception):
         self.what, self.why, self.hint = redact(what), redact(why).strip(), redact(hint)
         super().__init__(f"{self.what}: {self.why}" if self.why else self.what)
 
+    @property
+    def described(self) -> str:
+        """The whole error on one line, with its advice."""
+        return f"{self} (try: {self.hint})" if self.hint else str(self)
+
     def render(self, columns: int = 10_000) -> str:
         lines = [f"error: {self.what}"]
         for label, text in (("why", self.why), ("try", self.hint)):

@@ -5,8 +5,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from envbuild import host
 from envbuild.net.uv import Uv
+from envbuild.suite import nvidia_smi
 from tests.support.command import Command
 from tests.support.index import Index
 from tests.support.locking import stock
@@ -42,8 +42,8 @@ def isolated(request, tmp_path_factory, monkeypatch):
         monkeypatch.setenv("ENVBUILD_CACHE", str(home / "cache"))
         monkeypatch.setattr("envbuild.catalog.config_home", lambda: home / "config")
         monkeypatch.setattr("envbuild.net.http.FIRST_PAUSE", 0.001)
-        monkeypatch.setattr(host, "ROOT", home)
-        monkeypatch.setattr(host, "_nvidia_smi", lambda arguments: (127, "nvidia-smi is not installed"))
+        monkeypatch.setattr(nvidia_smi, "ROOT", home)
+        monkeypatch.setattr(nvidia_smi, "_nvidia_smi", lambda arguments: (127, "nvidia-smi is not installed"))
 
 
 @pytest.fixture

@@ -15,12 +15,12 @@ from pathlib import Path
 from benchmarks.build.baselines import PAIRS
 from benchmarks.build.rig import Rig, blobs_in, call, timing
 from envbuild.engine import Engine
-from envbuild.files import cache_dir
 from envbuild.images.builder import Builder
 from envbuild.images.wheel import wheel_entries
+from envbuild.lock.downloads.cache import Store
 from envbuild.lock.file import LockedFile
-from envbuild.net.store import Store
-from envbuild.progress import Progress
+from envbuild.util.cache import cache_dir
+from envbuild.util.progress import Progress
 
 
 def _envbuild(rig: Rig, *arguments: str, file: str = "matrix.toml") -> tuple[list[dict[str, str]], int]:

@@ -11,14 +11,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from envbuild.lock.downloads.fetcher import Fetcher
 from envbuild.lock.file import python_of
-from envbuild.net.fetch import Fetcher
 from envbuild.net.http import Http
 from envbuild.net.registry import Reference, Registry
 from envbuild.net.uv import Uv
-from envbuild.progress import Progress
 from envbuild.solver.model import glibc_of
-from envbuild.workspace import Workspace
+from envbuild.util.progress import Progress
 from tests.support.engine import private_engine
 from tests.support.registry import make_registry_image, running_registry
 

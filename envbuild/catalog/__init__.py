@@ -13,8 +13,8 @@ from envbuild.catalog.builds import Row, as_assumed, make_builds, recipe_build
 from envbuild.catalog.model import Build, Cuda, Cudnn, CudnnSeries, Framework
 from envbuild.catalog.recipe import Axis, Release
 from envbuild.errors import InputError
-from envbuild.files import config_home, tomllib
-from envbuild.versions import Range, Ver, dotted, starts_with, ver
+from envbuild.util.files import config_home, tomllib
+from envbuild.util.versions import Range, Ver, dotted, starts_with, ver
 
 DATA = Path(__file__).parent / "data"
 SHIPPED = DATA / "learned.json"

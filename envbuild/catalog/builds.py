@@ -13,7 +13,7 @@ from packaging.version import Version
 from envbuild.catalog.model import Build, Framework, Index
 from envbuild.catalog.nvidia import TOOLKIT, Need, is_exact, lower_bound
 from envbuild.catalog.recipe import Release
-from envbuild.versions import Ver, starts_with, ver
+from envbuild.util.versions import Ver, starts_with, ver
 
 Row = Mapping[str, Any]
 _specifier = functools.cache(SpecifierSet)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from envbuild.errors import InputError
-from envbuild.files import tomllib
+from envbuild.util.files import tomllib
 
 _DATA = Path(__file__).parent / "data"
 _LONGEST_NAME = 200

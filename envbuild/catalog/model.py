@@ -12,9 +12,10 @@ from packaging.version import Version
 
 from envbuild.catalog.nvidia import Need
 from envbuild.catalog.recipe import Limit, Recipe, Release
-from envbuild.versions import Range, Ver, dotted
+from envbuild.util.versions import Range, Ver, dotted
 
 PYPI = "pypi"
+CONDA = "conda-forge"
 
 
 @dataclass(frozen=True, eq=False)

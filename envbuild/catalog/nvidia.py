@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from envbuild.versions import Ver, dotted
+from envbuild.catalog.platform import AMD64, Platform
+from envbuild.util.versions import Ver, dotted
 
 if TYPE_CHECKING:
     from packaging.requirements import Requirement
@@ -50,7 +51,9 @@ def cuda_major_of(project: str, version: str) -> int | None:
     return None
 
 
-def applicable(lines: Iterable[str], python: Ver, extras: Sequence[str] = ()) -> list[Requirement]:
+def applicable(
+    lines: Iterable[str], python: Ver, extras: Sequence[str] = (), platform: Platform = AMD64
+) -> list[Requirement]:
     """The Requires-Dist lines that hold inside an image, whatever machine is asking."""
     from packaging.requirements import InvalidRequirement, Requirement
     from packaging.utils import canonicalize_name
@@ -60,7 +63,7 @@ def applicable(lines: Iterable[str], python: Ver, extras: Sequence[str] = ()) ->
         "implementation_name": "cpython",
         "implementation_version": full,
         "os_name": "posix",
-        "platform_machine": "x86_64",
+        "platform_machine": platform.machine,
         "platform_python_implementation": "CPython",
         "platform_release": "0",
         "platform_system": "Linux",
@@ -102,3 +105,11 @@ def lower_bound(specifier: str) -> Ver | None:
 
 def is_exact(specifier: str) -> bool:
     return re.fullmatch(r"==\d+\.\d+[^,]*", specifier) is not None
+
+
+def toolkit_components(requires: Sequence[str]) -> dict[str, str]:
+    return {
+        component: dotted(bound)
+        for requirement in applicable(requires, (3, 12), ["all"])
+        if (component := component_of(requirement.name)) and (bound := lower_bound(str(requirement.specifier)))
+    }

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from envbuild.errors import did_you_mean
-from envbuild.versions import Range, ver
+from envbuild.util.versions import Range, ver
 
 Settings = Mapping[str, Any]  # some of the fields of an Image
 NUMBER = r"[0-9]{1,5}(?:\.[0-9]{1,5}){0,2}"

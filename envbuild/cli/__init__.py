@@ -15,6 +15,11 @@ from envbuild.cli.output import emit, width
 from envbuild.cli.parsing import StrictCommand
 from envbuild.errors import INTERRUPTED, MACHINE, EnvbuildError, as_machine_error
 
+# From malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
+
 # Each command, and the module that holds it.
 COMMANDS = {
     "init": "project",
@@ -75,6 +80,7 @@ def main() -> NoReturn:
         signal.signal(number, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    _share_one_heap()
     code = run(sys.argv[1:])
     try:
         sys.stdout.flush()
@@ -95,9 +101,6 @@ def run(arguments: list[str]) -> int:
         if os.environ.get("ENVBUILD_DEBUG"):
             raise
         return _report(error if isinstance(error, EnvbuildError) else _bug(error), "--json" in arguments)
-    finally:
-        if running := sys.modules.get("envbuild.running"):  # most commands never load it
-            running.leave()
     return 0
 
 
@@ -113,3 +116,16 @@ def _report(error: EnvbuildError, as_json: bool) -> int:
     if as_json:
         emit({"error": {"what": error.what, "why": error.why, "try": error.hint}})
     return error.exit_code
+
+
+def _share_one_heap() -> None:
+    """Keep glibc from giving each thread a heap that it seldom takes back, which doubles the memory of a build."""
+    if "CS_GNU_LIBC_VERSION" not in getattr(os, "confstr_names", ()):
+        return
+    import ctypes
+
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "mallopt"):
+        libc.mallopt(_M_ARENA_MAX, 1)
+        libc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 16 << 20)

@@ -6,11 +6,12 @@ import string
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from envbuild.cli.output import paint, plural, say, width
+from envbuild.cli.output import paint, say, width
 from envbuild.report import axes_text, label_of
-from envbuild.results import Outcome
-from envbuild.solver.model import Cell, Reason, Target
-from envbuild.versions import dotted, ver
+from envbuild.results.cell import CellResult, StoredReason, StoredTarget
+from envbuild.solver.cell_id import framework_title
+from envbuild.util.text import plural
+from envbuild.util.versions import ver
 
 _COLOURS = {"rejected": "dim", "error": "yellow", "failed": "red", "verified": "cyan", "certified": "green"}
 _HEADINGS = ("framework", "CUDA", "cuDNN", "with")
@@ -19,57 +20,62 @@ MOST_NOTES = 200
 
 
 class _Notes:
-    """Each distinct remark gets a number."""
+    """Gives each target a letter, and each distinct remark a number."""
 
-    def __init__(self, targets: Sequence[Target]) -> None:
-        self.letters = {target: _letter(place) for place, target in enumerate(targets)}
-        self.numbers: dict[tuple[str, Reason], int] = {}
+    def __init__(self, targets: Sequence[StoredTarget]) -> None:
+        self._letters = {_identity(target): _letter(place) for place, target in enumerate(targets)}
+        self._targets = targets
+        self.numbers: dict[tuple[str, StoredReason], int] = {}
 
-    def _remarks(self, outcome: Outcome) -> Iterator[tuple[str, Reason]]:
-        cell = outcome.cell
+    def _remarks(self, cell: CellResult) -> Iterator[tuple[str, StoredReason]]:
+        """Yield each reason that bears on a cell, with the words that introduce it."""
         yield from (("", reason) for reason in cell.reasons)
-        yield from (("ignored: ", reason) for reason in outcome.overruled)
+        yield from (("ignored: ", reason) for reason in cell.ignored_rules)
         if not cell.reasons:
-            for target, reasons in cell.unserved:
-                yield from ((f"not for {self.letters[target]}: ", reason) for reason in reasons)
+            for target in cell.targets:
+                yield from ((f"not for {self._letters[_identity(target)]}: ", reason) for reason in target.reasons)
             yield from (("warning: ", reason) for reason in cell.warnings)
 
-    def entry(self, outcome: Outcome) -> _Entry:
-        text, colour = label_of(outcome.status, outcome.runs), _COLOURS.get(outcome.status)
-        served = ("," if len(self.letters) > 26 else "").join(self.letters[it] for it in outcome.cell.serves)
-        numbers = sorted({self.numbers.setdefault(it, len(self.numbers) + 1) for it in self._remarks(outcome)})
+    def entry(self, cell: CellResult) -> _Entry:
+        """Return a cell's place in the grid: its status, the targets that it serves, and its remarks' numbers."""
+        separator = "," if len(self._letters) > 26 else ""
+        served = separator.join(self._letters[_identity(target)] for target in cell.targets if target.served)
+        numbers = sorted({self.numbers.setdefault(remark, len(self.numbers) + 1) for remark in self._remarks(cell)})
         marks = f"[{','.join(map(str, numbers))}]" if numbers else ""
-        return " ".join(filter(None, [text, served, marks])), colour
+        return " ".join(filter(None, [label_of(cell.status, cell.runs), served, marks])), _COLOURS.get(cell.status)
 
     def show(self) -> None:
-        for target, letter in self.letters.items():
+        """Print what the letters and the numbers stand for."""
+        for target in self._targets:
             count = f", {plural(target.gpus, 'GPU')}" if target.gpus else ""
-            say(f"{target}{count}", f"{letter} = ")
-        size = len(str(min(len(self.numbers), MOST_NOTES))) + 3
-        for (kind, reason), number in list(self.numbers.items())[:MOST_NOTES]:
-            say(f"{kind}{reason.message} ({reason.rule})", f"[{number}]".ljust(size))
+            say(f"{target.name}{count}", f"{self._letters[_identity(target)]} = ")
+        label_width = len(str(min(len(self.numbers), MOST_NOTES))) + 3
+        for (introduction, reason), number in list(self.numbers.items())[:MOST_NOTES]:
+            say(f"{introduction}{reason.message} ({reason.rule})", f"[{number}]".ljust(label_width))
         if len(self.numbers) > MOST_NOTES:
             print(f"and {len(self.numbers) - MOST_NOTES} more; narrow it with --only, or see --json")
+
+
+def _identity(target: StoredTarget) -> tuple[object, ...]:
+    return target.name, target.capability, target.driver, target.gpus
 
 
 def _letter(place: int) -> str:
     return (_letter(place // 26 - 1) if place >= 26 else "") + string.ascii_uppercase[place % 26]
 
 
-def _row_of(cell: Cell) -> tuple[str, ...]:
-    build = f"+cu{dotted(cell.request.spec.variant).replace('.', '')}" if cell.odd_build else ""
-    name = f"{cell.framework} {cell.version or ''}".strip() + build
-    return name, cell.cuda or "-", cell.cudnn or "-", axes_text(cell.axes) or "-"
+def _row_of(cell: CellResult) -> tuple[str, ...]:
+    return framework_title(cell.id, cell.framework), cell.cuda or "-", cell.cudnn or "-", axes_text(cell.axes) or "-"
 
 
-def show_grid(outcomes: Sequence[Outcome], targets: Sequence[Target]) -> None:
-    if not outcomes:
+def show_grid(results: Sequence[CellResult], targets: Sequence[StoredTarget]) -> None:
+    if not results:
         return
     notes = _Notes(targets)
-    shown = 4 if any(outcome.cell.axes for outcome in outcomes) else 3
-    by_row: dict[tuple[str, ...], dict[str, Outcome]] = defaultdict(dict)
-    for outcome in outcomes:
-        by_row[_row_of(outcome.cell)[:shown]][outcome.cell.python or ""] = outcome
+    shown = 4 if any(cell.axes for cell in results) else 3
+    by_row: dict[tuple[str, ...], dict[str, CellResult]] = defaultdict(dict)
+    for cell in results:
+        by_row[_row_of(cell)[:shown]][cell.python or ""] = cell
     pythons = sorted({it for row in by_row.values() for it in row}, key=lambda text: ver(text or "99"))
     rows = {key: {it: notes.entry(row[it]) for it in pythons if it in row} for key, row in by_row.items()}
     left = [max(len(key[at]) for key in (_HEADINGS, *rows)) + 2 for at in range(shown)]

@@ -7,18 +7,45 @@ import os
 import shutil
 import sys
 import textwrap
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
+
+import typer
 
 from envbuild.errors import printable
 
 if TYPE_CHECKING:
-    from envbuild.evidence import Diagnosis
+    from envbuild.results.run import Diagnosis
+    from envbuild.solver.model import Cell
 
 _COLOURS = {"red": "1;31", "green": "1;32", "yellow": "33", "cyan": "36", "dim": "2", "bold": "1"}
 
 
+class Result(Protocol):
+    """What a function of the API returns."""
+
+    @property
+    def exit_code(self) -> int:
+        """The command's exit code."""
+
+    def json(self) -> dict[str, Any]:
+        """Return the command's JSON document."""
+
+
+R = TypeVar("R", bound=Result)
+
+
+def finish(result: R, as_json: bool, show: Callable[[R], None]) -> NoReturn:
+    """Print a command's result, as JSON or through `show`, and exit with its code."""
+    if as_json:
+        emit(result.json())
+    else:
+        show(result)
+    raise typer.Exit(result.exit_code)
+
+
 def emit(document: Mapping[str, Any]) -> None:
+    """Print one JSON document, indented only at a terminal."""
     print(json.dumps({"format": 1, **document}, indent=1 if sys.stdout.isatty() else None))
 
 
@@ -46,10 +73,12 @@ def table(rows: Sequence[Sequence[str]]) -> None:
         print(paint(line, None if number else "bold"))
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
-
-
 def show_diagnosis(finding: Diagnosis, indent: str = "  ") -> None:
     say(f"{finding.cause}. {finding.explanation}", f"{indent}cause: ")
     say(finding.fix, f"{indent}  fix: ")
+
+
+def stack_words(cell: Cell) -> str:
+    parts = [f"{cell.framework} {cell.version}" if cell.version else str(cell.request.spec)]
+    named = (("CUDA", cell.cuda), ("cuDNN", cell.cudnn), ("Python", cell.python), *cell.axes.items())
+    return ", ".join([*parts, *(f"{title} {value}" for title, value in named if value)])

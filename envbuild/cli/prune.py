@@ -4,51 +4,36 @@ from __future__ import annotations
 
 from typing import Annotated
 
+from envbuild import api
+from envbuild.api.arguments import MATRIX
 from envbuild.cli import options as shared
 from envbuild.cli.options import flag, text
-from envbuild.cli.output import emit, plural, say
-from envbuild.errors import InputError, MachineError
+from envbuild.cli.output import finish, say
+from envbuild.cli.progress import terminal_session
+from envbuild.util.files import human_size
+from envbuild.util.text import plural
 
 
 def prune(
     only: Annotated[list[str] | None, text("--only", "GLOB", "Also this project's images of these cells.")] = None,
     everything: Annotated[bool, flag("--all", "Every image, base and download.")] = False,
-    file: shared.File = shared.MATRIX,
+    file: shared.File = MATRIX,
     dry_run: Annotated[bool, flag("--dry-run", "Say what would go, and remove nothing.")] = False,
     json: shared.Json = False,
 ) -> None:
     """Remove superseded images, leftovers, and downloads that no image needs. Only what envbuild made."""
-    from envbuild import prune as job
-    from envbuild.config.project import matrix_file
-    from envbuild.engine import Engine
-    from envbuild.files import cache_dir, human_size
-    from envbuild.progress import Progress
+    with terminal_session() as session:
+        result = api.prune(only=only, all=everything, file=file, dry_run=dry_run, session=session)
+    finish(result, json, _show)
 
-    if only and everything:
-        raise InputError("--only and --all contradict each other")
-    try:
-        engine = Engine()
-    except MachineError as error:
-        if only:
-            raise
-        engine = None
-        Progress().say(f"Only the cache is looked at: {error.what}.")
-    pruning = job.find_unneeded(engine, everything, only or (), matrix_file(file))
-    if not dry_run:
-        job.prune(engine, pruning)
-    images = [(*tags, image)[0] for image, tags in pruning.images.items()]
-    files, size = [path for path, size in pruning.files.items() if size], sum(pruning.files.values())
-    leftovers = len(pruning.leftovers.containers) + len(pruning.leftovers.images)
-    if json:
-        listed = {"images": images, "files": list(map(str, files)), "cache_bytes": size, "leftovers": leftovers}
-        emit({"dry_run": dry_run, **listed, "kept": pruning.kept})
-        return
-    for name in images:
+
+def _show(result: api.PruneResult) -> None:
+    for name in result.images:
         say(name, "  ")
-    for name, why in pruning.kept.items():
+    for name, why in result.kept.items():
         say(f"{name}: {why}", "kept ")
-    left = f", {plural(leftovers, 'leftover')} of killed runs" * bool(leftovers)
+    leftovers = f", {plural(result.leftovers, 'leftover')} of killed runs" if result.leftovers else ""
     say(
-        f"{'Would remove' if dry_run else 'Removed'} {plural(len(images), 'image')}{left} and "
-        f"{plural(len(files), 'file')} ({human_size(size)}) of {cache_dir()}."
+        f"{'Would remove' if result.dry_run else 'Removed'} {plural(len(result.images), 'image')}{leftovers} and "
+        f"{plural(len(result.files), 'file')} ({human_size(result.cache_bytes)}) of {result.cache}."
     )

@@ -9,19 +9,17 @@ from typing import Annotated
 
 import typer
 
+from envbuild import api
 from envbuild.cli import options as shared
 from envbuild.cli.options import text
-from envbuild.cli.output import emit
-from envbuild.errors import NEGATIVE, InputError, printable
+from envbuild.cli.output import finish
+from envbuild.errors import printable
 
 
 class ReportFormat(str, enum.Enum):
     html = "html"
     markdown = "markdown"
     junit = "junit"
-
-
-_BY_SUFFIX = {".md": ReportFormat.markdown, ".xml": ReportFormat.junit}
 
 
 def report(
@@ -37,41 +35,21 @@ def report(
     json: shared.Json = False,
 ) -> None:
     """Write one report from any number of results files. --json prints them merged. Exits 1 if a shard is missing."""
-    from envbuild.files import write_text
-    from envbuild.gate.document import read_gate
-    from envbuild.net.registry import Reference
-    from envbuild.records import merge
-    from envbuild.report.junit import junit
-    from envbuild.report.markdown import markdown
-    from envbuild.report.page import page
-    from envbuild.shards import gaps_in, read_shards, shards_json
+    only_merges = json and not output
+    result = api.report(
+        [*(results or ()), *(more or ())],
+        format="none" if only_merges else format.value if format else None,
+        output=output,
+        repository=repository,
+        partial=partial,
+    )
+    if result.gaps:
+        print(printable(f"These results are not whole: {'; '.join(result.gaps)}."), file=sys.stderr)
+    finish(result, json, _show)
 
-    rows = merge(shared.read_results(results, more))
-    paths = shared.results_files(results, more)
-    gates = list(filter(None, map(read_gate, paths)))
-    if output and output.resolve() in {path.resolve() for path in paths}:
-        raise InputError(f"{output} holds results, which the report would replace")
-    gaps = [] if partial else gaps_in(paths)
-    if json:
-        emit(
-            {
-                "cells": [row.model_dump(mode="json") for row in rows],
-                **shards_json(read_shards(*paths)),
-                **({"gaps": gaps} if gaps else {}),
-            }
-        )
-    if output or not json:
-        format = format or _BY_SUFFIX.get(output.suffix if output else "", ReportFormat.html)
-        if format == ReportFormat.html:
-            content = page(rows, gates, repository and Reference.parse(repository).name, gaps)
-            output = output or shared.RESULTS.with_name("report.html")
-        else:
-            content = (markdown if format == ReportFormat.markdown else junit)(rows, gates, gaps)
-        if output is None or str(output) == "-":
-            print(content, end="")
-        else:
-            write_text(output, content.encode(errors="replace").decode())
-            print(f"Wrote {output}\n" * (not json), end="")
-    if gaps:
-        print(printable(f"These results are not whole: {'; '.join(gaps)}."), file=sys.stderr)
-        raise typer.Exit(NEGATIVE)
+
+def _show(result: api.ReportResult) -> None:
+    if result.output:
+        print(f"Wrote {result.output}")
+    else:
+        print(result.text, end="")

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from envbuild.cli.output import plural, say, show_diagnosis
-from envbuild.device import Device
-from envbuild.errors import MACHINE, NEGATIVE
-from envbuild.evidence import Run
+from envbuild.cli.output import say, show_diagnosis
 from envbuild.report import where
+from envbuild.results.run import Run
 from envbuild.suite.cifar import Dataset
+from envbuild.suite.device import Device
+from envbuild.util.text import plural
 
 MOST_FAILURES = 3
 
@@ -51,7 +51,3 @@ def why_uncertified(device: Device, dataset: Dataset | None, passed: Sequence[Ru
     if dataset and dataset.shortfall:
         causes.append(dataset.shortfall)
     return "; and ".join(causes)
-
-
-def exit_code(statuses: Sequence[str]) -> int:
-    return NEGATIVE if "failed" in statuses else MACHINE if "error" in statuses else 0

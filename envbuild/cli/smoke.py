@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from envbuild import api
 from envbuild.cli import options as shared
 from envbuild.cli.options import DeviceChoice, flag, text
-from envbuild.cli.output import emit, say
-from envbuild.errors import InputError
-
-if TYPE_CHECKING:
-    from envbuild.suite.adhoc import Finished
+from envbuild.cli.output import finish, say
+from envbuild.cli.progress import terminal_session
 
 
 def smoke(
@@ -38,66 +34,48 @@ def smoke(
     json: shared.Json = False,
 ) -> None:
     """Run the smoke suite in any image, or with --here in this Python."""
-    from envbuild.catalog.gpus import find_gpu
-    from envbuild.cli.runs import exit_code
-    from envbuild.config.values import parse_size
-    from envbuild.progress import Progress
-    from envbuild.solver.spec import parse_framework
-    from envbuild.suite import adhoc
-    from envbuild.suite.settings import SuiteSettings
-    from envbuild.versions import dotted, parse_version
-    from envbuild.workspace import Workspace
-
-    if bool(image) == here:
-        raise InputError("name an image or pass --here" + (", not both" if here else ""))
-    if here and (memory or user):
-        raise InputError(f"--{'memory' if memory else 'user'} needs a container, and --here starts none")
-    workspace, reader = Workspace(file) if file else None, shared.Reader()
-    settings = workspace.project.suite if workspace else SuiteSettings()
-    recipes = workspace.project.catalog.recipes if workspace and image else ()
-    spec = reader.read("framework", framework, lambda it: parse_framework(it, recipes))
-    models = [reader.read("gpu", name, find_gpu) for name in gpu or ()]
-    expect = {
-        axis: dotted(version[:parts])
-        for axis, typed, parts in (("cuda", cuda, 2), ("cudnn", cudnn, 3))
-        if (version := reader.read(axis, typed, functools.partial(parse_version, axis)))
-    }
-    if spec and spec.exact:
-        expect["framework"] = str(spec.exact)
-    elif spec and spec.versions:
-        raise InputError(f"--framework {framework} is a range", hint="give a name, or one release: torch==2.8.0")
-    size = reader.read("memory", memory, parse_size)
-    reader.finish()
-    settings = replace(settings, memory=size or settings.memory, timeout=timeout or settings.timeout)
-    targets = tuple(map(dotted, sorted({model.capability for model in models if model})))
-    name, cells = spec.framework.name if spec else None, {it.id: it for it in workspace.allowed} if workspace else {}
-    wish = adhoc.Wish(name, python, device.value, gpus, expect, targets, settings, log, cells)
-    with Progress() as progress:
-        finished = adhoc.smoke_image(image, user, wish, progress) if image else adhoc.smoke_here(wish, progress)
-    if json:
-        emit({**finished.run.model_dump(mode="json"), "image": image, "python": finished.python})
-    else:
-        _show(image or finished.python, finished)
-    raise typer.Exit(exit_code([finished.run.status]))
+    with terminal_session() as session:
+        result = api.smoke(
+            image,
+            here=here,
+            framework=framework,
+            python=python,
+            device=device.value,
+            gpus=gpus,
+            gpu=gpu,
+            cuda=cuda,
+            cudnn=cudnn,
+            memory=memory,
+            timeout=timeout,
+            user=user,
+            file=file,
+            log=log,
+            session=session,
+        )
+    finish(result, json, _show)
 
 
-def _show(name: str, finished: Finished) -> None:
+def _show(result: api.SmokeResult) -> None:
     from envbuild.cli.runs import show_cause, why_uncertified
     from envbuild.report import where
 
-    run = finished.run
+    run = result.run
     size = max((len(check.name) for check in run.checks), default=0) + 2
     for check in run.checks:
         colour = "red" if check.blocks else "green" if check.status == "pass" else "dim"
         word = check.status.upper() if check.blocks else check.status
         say(check.detail, f"{word}  {check.name.ljust(size)}", colour)
     print()
-    say(f"{name} ({where(run)})" + (f": {run.error}" if run.error else ""), f"{run.status}: ", "bold")
+    say(
+        f"{result.image or result.python} ({where(run)})" + (f": {run.error}" if run.error else ""),
+        f"{run.status}: ",
+        "bold",
+    )
     if run.status in ("failed", "error"):
         show_cause(run)
         return
     for name, note in run.stand_ins.items():
         say(f"Stand-in for {name}: {note}.")
     if run.status == "verified":
-        why = why_uncertified(finished.device, finished.dataset, [])
+        why = why_uncertified(result.device, result.dataset, [])
         say(f"Not certified: {why or 'only an image can be'}.")

@@ -1,87 +1,133 @@
-"""What `matrix --build` prints: what it did, or with --dry-run what it would do."""
+"""What `envbuild matrix` prints: the solved grid, what --build did, or what --dry-run says it would do."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
+from envbuild import api
 from envbuild.cli.grid import show_grid
-from envbuild.cli.output import plural, say
-from envbuild.cli.release import show_published
-from envbuild.cli.runs import show_trouble, why_uncertified
-from envbuild.files import human_size
-from envbuild.pipeline import Options, Summary
+from envbuild.cli.output import say
 from envbuild.report import outdated_notes, tally, where
-from envbuild.workspace import Workspace
+from envbuild.results.cell import CellResult
+from envbuild.util.files import human_size
+from envbuild.util.text import plural
+
+if TYPE_CHECKING:
+    from envbuild.pipeline.build_plan import Forecast
+    from envbuild.pipeline.main_job import BuildSummary
+    from envbuild.pipeline.options import BuildOptions
 
 
-def show_forecast(plan: Mapping[str, Any]) -> None:
-    cells = plan["cells"]
-    rows = [("", "download", "build", "run")]
-    for cell in cells:
-        download = human_size(cell["download_bytes"]) if cell["download_bytes"] else "-"
-        build = human_size(cell["build_bytes"]) if cell["build"] else "-"
-        rows.append((cell["id"], download, build, "yes" if cell["run"] else "-"))
-    width = max(len(row[0]) for row in rows)
-    for name, *figures in rows if cells else ():
-        print(name.ljust(width) + "".join(figure.rjust(10) for figure in figures))
-    builds, runs = (sum(cell[key] for cell in cells) for key in ("build", "run"))
+def show_matrix(result: api.MatrixResult) -> None:
+    """Print whichever kind of result this is."""
+    if result.jobs is not None:
+        print(json.dumps(result.json()))
+    elif result.forecast:
+        _show_forecast(result.forecast)
+    elif result.build and result.options:
+        _show_build(result, result.build, result.options)
+    else:
+        show_grid(result.cells, result.targets)
+        statuses = [cell.status for cell in result.cells]
+        say(tally(statuses) + (" Add --build to build and test them." if "planned" in statuses else ""))
+
+
+def _show_forecast(forecast: Forecast) -> None:
+    rows = [("", "download", "build", "run")] if forecast.cells else []
+    for cell in forecast.cells:
+        download = human_size(cell.download_bytes) if cell.download_bytes else "-"
+        build = human_size(cell.build_bytes) if cell.build else "-"
+        rows.append((cell.id, download, build, "yes" if cell.run else "-"))
+    id_width = max((len(cell.id) for cell in forecast.cells), default=0)
+    for cell_id, *figures in rows:
+        print(cell_id.ljust(id_width) + "".join(figure.rjust(10) for figure in figures))
+    builds = sum(cell.build for cell in forecast.cells)
+    runs = sum(cell.run for cell in forecast.cells)
     print()
     say(
-        f"Would download {human_size(plan['download_bytes'])}, build {plural(builds, 'image')} from about "
-        f"{human_size(plan['build_bytes'])} of new layers, and run the suite in {runs}."
+        f"Would download {human_size(forecast.download_bytes)}, build {plural(builds, 'image')} from about "
+        f"{human_size(forecast.build_bytes)} of new layers, and run the suite in {runs}."
     )
     if builds:
-        batches = f" at a time, in {len(plan['batches'])} batches" * (len(plan["batches"]) > 1)
-        say(f"That takes about {human_size(plan['disk_bytes'])} of disk{batches}.")
-    if plan["obstacle"]:
-        say(plan["obstacle"], "It would stop: ", "red")
+        batches = f" at a time, in {len(forecast.batches)} batches" if len(forecast.batches) > 1 else ""
+        say(f"That takes about {human_size(forecast.disk_bytes)} of disk{batches}.")
+    if forecast.obstacle:
+        say(forecast.obstacle, "It would stop: ", "red")
 
 
-def show_summary(workspace: Workspace, options: Options, summary: Summary) -> None:
-    outcomes = summary.outcomes
+def _show_build(result: api.MatrixResult, build: BuildSummary, options: BuildOptions) -> None:
+    from envbuild.cli.release import show_published
+    from envbuild.cli.runs import show_trouble
+
+    cells = result.cells
     print()
-    show_grid(outcomes, workspace.project.context.targets)
-    for outcome in outcomes:
-        for run in outcome.runs:
+    show_grid(cells, result.targets)
+    for cell in cells:
+        for run in cell.runs:
             if run.status in ("failed", "error"):
-                show_trouble(outcome.cell.id, run)
-    reused = f" Kept {plural(summary.reused, 'run')} from before (--rerun repeats)." if summary.reused else ""
-    say(tally([it.status for it in outcomes]) + (reused if workspace.allowed else " There is nothing to build."))
-    if not options.smoke:
-        say(f"{plural(sum(bool(it.image) for it in outcomes), 'image')} built, and none tested.")
-    certified = [run for it in outcomes if it.status == "certified" for run in it.runs if run.status == "certified"]
-    if certified:
-        say(f"Certified on {'; '.join(dict.fromkeys(map(where, certified)))}.")
-    verified = [it for it in outcomes if it.status == "verified"]
-    if options.smoke and (verified or (summary.attempts and not certified)):
-        why = why_uncertified(summary.device, summary.dataset, [run for it in verified for run in it.runs])
-        start = f"{plural(len(verified), 'cell')} fell short of certified" if certified else "Nothing was certified"
-        say(f"{start}: {why if verified and why else 'no cell passed on a GPU'}.")
-    for outcome in outcomes:
-        for note in outdated_notes(outcome.runs, outcome.outdated_runs) if outcome.status != "rejected" else ():
-            say(f"{outcome.cell.id}: {note}")
-    passed = [it for it in outcomes if it.status in ("certified", "verified")]
-    stand_ins: dict[str, dict[str, str]] = {}
-    for outcome in passed:
-        for run in outcome.runs:
-            stand_ins.setdefault(f"{outcome.cell.framework} {outcome.cell.version}", {}).update(run.stand_ins)
-    for name, checks in stand_ins.items():
-        if checks:
-            say(f"{name} ran a stand-in for {', '.join(checks)}; the results say which.")
-    if staged := [it.staged.partition("@")[0] for it in outcomes if it.staged]:
+                show_trouble(cell.id, run)
+    _show_tally(build)
+    if options.smoke:
+        _show_levels(build)
+    else:
+        say(f"{plural(sum(bool(cell.image) for cell in cells), 'image')} built, and none tested.")
+    _show_caveats(cells)
+    staged = [cell.staged.partition("@")[0] for cell in cells if cell.staged]
+    if staged:
         say(f"{', '.join(dict.fromkeys(staged))} holds {plural(len(staged), 'staged image')}.")
-    if summary.dropped:
-        say(f"{plural(len(summary.dropped), 'image')} dropped from the engine, to keep to the budget.")
+    if build.dropped and options.budget:
+        say(f"{plural(len(build.dropped), 'image')} dropped from the engine, to keep to the budget.")
     if options.publish:
         print()
-        show_published(summary.published, options.level, bool(options.key))
+        show_published(build.published, options.level, bool(options.key))
+    passed = [cell.id for cell in cells if cell.status in ("certified", "verified")]
     if options.first:
-        unsure = any(run.status == "error" for run in summary.attempts)
-        found = f"The first that passes is {summary.first.id}" if summary.first else "No cell passed"
-        say(found + (", but some couldn't be tried." if unsure else "."))
-        passed = [it for it in passed if summary.first and it.cell.id == summary.first.id]
-    print(f"Results: {summary.results}")
-    if passed := [it for it in passed if it.cell.id not in summary.dropped]:
-        image = f"{workspace.project.image_name}:{passed[0].cell.id}"
-        print(f"Try one: docker run --rm -it {summary.device.docker_flags}{image}")
+        found = f"The first that passes is {build.first}" if build.first else "No cell passed"
+        has_errors = any(run.status == "error" for run in build.attempts)
+        say(found + (", but some couldn't be tried." if has_errors else "."))
+        passed = [cell_id for cell_id in passed if cell_id == build.first]
+    print(f"Results: {build.results_file}")
+    at_hand = [cell_id for cell_id in passed if cell_id not in build.dropped]
+    if at_hand:
+        print(f"Try one: docker run --rm -it {build.device.docker_flags}{result.image_name}:{at_hand[0]}")
+
+
+def _show_tally(build: BuildSummary) -> None:
+    statuses = [cell.status for cell in build.cells]
+    if set(statuses) <= {"rejected"}:
+        say(f"{tally(statuses)} There is nothing to build.")
+    elif build.reused:
+        say(f"{tally(statuses)} Kept {plural(build.reused, 'run')} from before (--rerun repeats).")
+    else:
+        say(tally(statuses))
+
+
+def _show_levels(build: BuildSummary) -> None:
+    """Say where cells were certified, and why any that passed were not."""
+    from envbuild.cli.runs import why_uncertified
+
+    certified = [run for cell in build.cells if cell.status == "certified" for run in cell.passes("certified")]
+    if certified:
+        say(f"Certified on {'; '.join(dict.fromkeys(map(where, certified)))}.")
+    verified = [cell for cell in build.cells if cell.status == "verified"]
+    if verified or (build.attempts and not certified):
+        why = why_uncertified(build.device, build.dataset, [run for cell in verified for run in cell.runs])
+        start = f"{plural(len(verified), 'cell')} fell short of certified" if certified else "Nothing was certified"
+        say(f"{start}: {why if verified and why else 'no cell passed on a GPU'}.")
+
+
+def _show_caveats(cells: Sequence[CellResult]) -> None:
+    """Name the passes that no longer count, and the checks for which a stand-in ran."""
+    stand_ins: dict[str, dict[str, str]] = {}
+    for cell in cells:
+        if cell.status != "rejected":
+            for note in outdated_notes(cell.runs, cell.outdated_runs):
+                say(f"{cell.id}: {note}")
+        if cell.status in ("certified", "verified"):
+            for run in cell.runs:
+                stand_ins.setdefault(f"{cell.framework} {cell.version}", {}).update(run.stand_ins)
+    for release, checks in stand_ins.items():
+        if checks:
+            say(f"{release} ran a stand-in for {', '.join(checks)}; the results say which.")

@@ -13,28 +13,28 @@ from typing import Any
 from pydantic import ValidationError
 
 from envbuild.catalog import Catalog
+from envbuild.catalog.checks import RESERVED_NAMES
 from envbuild.catalog.gpus import Gpu, find_gpu
-from envbuild.cluster.settings import ClusterSettings
 from envbuild.config import schema
+from envbuild.config.gate import GateSettings, Waiver
+from envbuild.config.image import axis_of, image_settings
+from envbuild.config.kubernetes import ClusterSettings
 from envbuild.config.pyproject import origins_around
 from envbuild.config.read import read_toml, validated
 from envbuild.config.recipe import load_recipe
-from envbuild.config.settings import axis_of, image_settings
+from envbuild.config.smoke import SuiteSettings, UserCheck
 from envbuild.config.tables import AxisTable, Lines, Table
 from envbuild.config.values import Vocabulary, parse_size
 from envbuild.errors import InputError
-from envbuild.files import fingerprint
-from envbuild.gate.settings import GateSettings, Waiver
-from envbuild.solver.image import Image
+from envbuild.solver.image import ImageSettings
 from envbuild.solver.matrix import Axes, Matrix
 from envbuild.solver.model import Target
 from envbuild.solver.overrides import Override
 from envbuild.solver.search import Context, Solver
 from envbuild.solver.selector import DataRule, Selector
 from envbuild.solver.spec import parse_framework, parse_frameworks
-from envbuild.suite.required import RESERVED_NAMES
-from envbuild.suite.settings import SuiteSettings, UserCheck
-from envbuild.versions import dotted, parse_version, ver
+from envbuild.util.files import fingerprint
+from envbuild.util.versions import dotted, parse_version, ver
 
 MOST_CELLS = 1_000_000
 
@@ -114,7 +114,7 @@ def load_project(path: Path, ignored: Collection[str] = ()) -> Project:
     if (size := sum(axes.size for axes in (matrix.axes, *matrix.includes))) > MOST_CELLS:
         raise InputError(f"{path} has {size:,} cells", f"the limit is {MOST_CELLS:,}", "shorten an axis")
     rules += [DataRule(it.name, when(it), it.message, it.source or path.name, it.level) for it in file.rule]
-    image = replace(Image(), **image_settings(file.image, path))
+    image = replace(ImageSettings(), **image_settings(file.image, path))
     context = Context(
         targets=tuple(_target(table, known.gpus) for table in file.target),
         image=replace(image, origins=(*origins_around(path.absolute().parent), *image.origins)),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,9 +12,9 @@ from pydantic import ValidationError
 from envbuild.config.tables import Table
 from envbuild.config.values import Vocabulary
 from envbuild.errors import InputError, did_you_mean, first_few
-from envbuild.files import tomllib
+from envbuild.util.files import tomllib
+from envbuild.util.text import read_text
 
-LARGEST_FILE = 1_000_000
 MOST_LISTED = 40
 Place = Sequence[int | str]
 T = TypeVar("T", bound=Table)
@@ -44,24 +43,6 @@ def validated(model: type[T], document: Mapping[str, Any], text: str, path: Path
         listed = [f"line {number}: {message}" if number else message for number, message in sorted(described)]
         what = f"{path} has {len(found)} mistake{'s' * (len(found) > 1)}"
         raise InputError(what, first_few(listed, MOST_LISTED, len(found))) from None
-
-
-def read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as stream:
-            data = stream.read(LARGEST_FILE + 1)
-    except FileNotFoundError:
-        raise InputError(f"there is no {path}") from None
-    except OSError as error:
-        raise InputError(f"can't read {path}", error.strerror or str(error)) from None
-    if len(data) > LARGEST_FILE:
-        raise InputError(f"{path} is too large", "it may have up to 1 MB")
-    try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path} is not UTF-8", f"line {line} has another encoding", "save it as UTF-8") from None
-    return re.sub(r"\r\n?", "\n", text)
 
 
 def _syntax_error(path: Path, text: str, error: Exception) -> InputError:

@@ -14,14 +14,14 @@ from pydantic import Field, model_validator
 from envbuild.catalog.model import Framework, unread_recipe
 from envbuild.catalog.recipe import KERNELS, Axis, AxisCondition, Command, Limit, Recipe, Release, Settings
 from envbuild.config import tables, values
+from envbuild.config.image import axis_of, image_settings
 from envbuild.config.read import read_toml, validated
-from envbuild.config.settings import axis_of, image_settings
 from envbuild.config.tables import AxisTable, CommandTable, ImageTable, RuleTable, Table
 from envbuild.config.values import Tables, Vocabulary, one_or_more
 from envbuild.errors import InputError
 from envbuild.solver.selector import DataRule
 from envbuild.solver.spec import framework_names
-from envbuild.versions import Range
+from envbuild.util.versions import Range
 
 FORMAT = 1
 Library = Literal[

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from envbuild.catalog.recipe import Settings
 from envbuild.config.pyproject import read_pyproject
-from envbuild.config.read import read_text
 from envbuild.errors import InputError
 from envbuild.solver.demands import Hashed
 from envbuild.solver.spec import check_requirement
+from envbuild.util.text import read_text
 
 DEEPEST_INCLUDE = 50
 _INCLUDE = re.compile(r"(?:-r|--requirement)[\s=]*(\S.*)")

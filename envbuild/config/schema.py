@@ -10,8 +10,8 @@ from packaging.specifiers import SpecifierSet
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from envbuild.catalog.recipe import axis_word
-from envbuild.cluster.settings import ClusterSettings
 from envbuild.config import values
+from envbuild.config.kubernetes import ClusterSettings
 from envbuild.config.tables import (
     AxisTable,
     CommandTable,

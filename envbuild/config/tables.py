@@ -10,8 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 from envbuild.catalog.recipe import AxisCondition
 from envbuild.config import values
 from envbuild.config.values import Tables, one_or_more, version, version_range
-from envbuild.shell import strict_script
 from envbuild.solver.image import DEFAULT_BASE
+from envbuild.util.shell import strict_script
 
 Frameworks = one_or_more(values.FRAMEWORK, 1)
 CudaRanges, CudnnRanges, PythonRanges, DriverRanges = (

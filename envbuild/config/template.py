@@ -11,7 +11,7 @@ from envbuild.solver.image import DEFAULT_BASE
 from envbuild.solver.model import Cell, Request, Target
 from envbuild.solver.search import Context, Solver
 from envbuild.solver.spec import FrameworkSpec
-from envbuild.versions import driver_text
+from envbuild.util.versions import driver_text
 
 _TEXT = """\
 # `envbuild matrix` shows which of these cells can work, and `envbuild matrix --build` builds and tests them.

@@ -18,7 +18,7 @@ from envbuild.errors import InputError
 from envbuild.solver.image import PLACEHOLDER
 from envbuild.solver.selector import parse_gpu_condition
 from envbuild.solver.spec import check_requirement, parse_framework, parse_frameworks
-from envbuild.versions import Range, parse_version
+from envbuild.util.versions import Range, parse_version
 
 T = TypeVar("T")
 BOOTSTRAP = "bootstrap:"

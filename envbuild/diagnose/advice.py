@@ -12,11 +12,11 @@ from envbuild.catalog import Catalog
 from envbuild.catalog.gpus import find_gpu
 from envbuild.diagnose.scan import Finding, scan
 from envbuild.errors import InputError
-from envbuild.evidence import Diagnosis
+from envbuild.results.run import Diagnosis
 from envbuild.solver.fixes import Checker, Query
 from envbuild.solver.model import Cell, Request
 from envbuild.solver.spec import FrameworkSpec, parse_framework
-from envbuild.versions import AUTO, Ver, dotted, parse_version
+from envbuild.util.versions import AUTO, Ver, dotted, parse_version
 
 T = TypeVar("T")
 # The causes that other versions can mend.

@@ -12,7 +12,7 @@ from typing import BinaryIO
 from envbuild.diagnose.patterns import WORDING_ONLY, Page, Pattern, Search, expand
 from envbuild.diagnose.reading import CONTEXT, windows
 from envbuild.errors import redact
-from envbuild.files import tomllib
+from envbuild.util.files import tomllib
 
 HARMLESS = "harmless"
 LONGEST_LINE = 500

@@ -1,15 +1,14 @@
 """The Docker engine. No other package imports the docker SDK, and none sees its exceptions."""
 
 from envbuild.engine.client import OWNER_LABEL
-from envbuild.engine.containers import NO_GPUS, STOPPED, Container, Containers, Ending, Gpus, Launch
+from envbuild.engine.containers import NO_GPUS, STOPPED, Container, ContainerCalls, Ending, Gpus, Launch
 from envbuild.engine.faults import build_failure
-from envbuild.engine.images import PLATFORM, ImageInfo, Images
+from envbuild.engine.images import ImageCalls, ImageInfo
 from envbuild.engine.login import TOKEN_USER, registry_login
 
 __all__ = [
     "NO_GPUS",
     "OWNER_LABEL",
-    "PLATFORM",
     "STOPPED",
     "TOKEN_USER",
     "Container",
@@ -23,5 +22,5 @@ __all__ = [
 ]
 
 
-class Engine(Containers, Images):
+class Engine(ContainerCalls, ImageCalls):
     """The one that the docker CLI would use."""

@@ -66,6 +66,11 @@ class Client:
             yield item
 
     @property
+    def is_stopped(self) -> bool:
+        """Whether an interrupt has made this client refuse all further work."""
+        return self._stopped
+
+    @property
     def is_local(self) -> bool:
         """A socket here may lead to a virtual machine, or be forwarded from another host."""
         same_kernel = self.info.get("KernelVersion") == platform.release()

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from envbuild import running
 from envbuild.engine.client import OWNER_LABEL, Client, marks
 from envbuild.engine.faults import FAULTS, asking
 from envbuild.errors import MachineError
-from envbuild.images.tar import Entry, archive
+from envbuild.util import liveness
+from envbuild.util.tar import Entry, archive
 
 # Exit codes that are no program's own doing: SIGHUP, SIGINT, SIGKILL, SIGTERM, and an engine that lost its container.
 STOPPED = {129, 130, 137, 143, 255}
@@ -108,7 +108,7 @@ class Container:
             timer.cancel()
 
 
-class Containers(Client):
+class ContainerCalls(Client):
     def __init__(self) -> None:
         super().__init__()
         self._creating = threading.Lock()
@@ -163,7 +163,7 @@ class Containers(Client):
                         **launch.environment,
                         **launch.gpus.environment,
                     },
-                    labels={OWNER_LABEL: running.mark()},
+                    labels={OWNER_LABEL: liveness.mark()},
                     healthcheck={"Test": ["NONE"]},
                     name=name,
                     # With no network any other name doesn't resolve, and JAX's Gloo crashes.

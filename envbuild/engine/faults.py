@@ -1,4 +1,4 @@
-"""Turns what the SDK raises, and what a build prints, into envbuild's errors."""
+"""KeyedLock what the SDK raises, and what a build prints, into envbuild's errors."""
 
 from __future__ import annotations
 

@@ -14,13 +14,13 @@ from typing import IO, Any
 
 from docker import errors
 
-from envbuild import running
+from envbuild.catalog.platform import AMD64
 from envbuild.engine.client import OWNER_LABEL, Client, marks
 from envbuild.engine.faults import FAULTS, asking, build_failure
 from envbuild.errors import MachineError
-from envbuild.images.tar import Entry, archive, with_folders
+from envbuild.util import liveness
+from envbuild.util.tar import Entry, archive, with_folders
 
-PLATFORM = "linux/amd64"
 _DOCKERFILE = ".envbuild.Dockerfile"
 _IGNORE = Entry.of_bytes(".dockerignore", f"{_DOCKERFILE}\n.dockerignore\n".encode())  # keeps them from `COPY .`
 
@@ -49,7 +49,7 @@ class _Blocks(io.RawIOBase):
         return count
 
 
-class Images(Client):
+class ImageCalls(Client):
     def image(self, name: str) -> ImageInfo | None:
         with asking(f"look up {name}"):
             try:
@@ -99,7 +99,7 @@ class Images(Client):
 
     def pull(self, reference: str) -> None:
         with asking(f"pull {reference}"):
-            for event in self.api.pull(reference, stream=True, decode=True, platform=PLATFORM):
+            for event in self.api.pull(reference, stream=True, decode=True, platform=AMD64.docker):
                 if "error" in event:
                     raise MachineError(f"the engine couldn't pull {reference}", event["error"])
 
@@ -128,8 +128,8 @@ class Images(Client):
         files: Sequence[Entry] = (),
     ) -> Mapping[str, Any]:
         """Returns the image's settings. It and each step on the way are marked as this run's scaffolding."""
-        dockerfile = re.sub(r"(?m)^FROM .*", rf"\g<0>\nLABEL {OWNER_LABEL}={running.mark()}", dockerfile)
-        context = with_folders([*files, Entry.of_bytes(_DOCKERFILE, dockerfile.encode()), _IGNORE], writable="-")
+        dockerfile = re.sub(r"(?m)^FROM .*", rf"\g<0>\nLABEL {OWNER_LABEL}={liveness.mark()}", dockerfile)
+        context = with_folders([*files, Entry.of_bytes(_DOCKERFILE, dockerfile.encode()), _IGNORE])
         proxies = self.proxies  # as build arguments, which Docker leaves out of the image and its history
         cut_off = "NetworkDisabled" if self.is_podman else "none"  # Podman takes a word it doesn't know for its default
         said: list[str] = []

@@ -6,29 +6,32 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from envbuild.errors import InputError
-from envbuild.records import Level, Row, extras_of, merge, read_rows
+from envbuild.net.http import Http
 from envbuild.release.repository import Repository
-from envbuild.release.tags import Listed
-from envbuild.shards import gaps_in
+from envbuild.release.tags import ParsedTag
+from envbuild.results.cell import CellResult, Level, merge
+from envbuild.results.file import gaps_in, read_results
+from envbuild.solver.cell_id import extras_of
 from envbuild.solver.model import Cell
 
 
 class Baseline:
-    def __init__(self, names: Sequence[str], usual: Path, level: Level, key: str | None = None) -> None:
-        """A name is a file if there is one, or if it looks like one."""
-        files = [Path(it) for it in names if Path(it).exists() or it.endswith(".json") or it.startswith((".", "/"))]
-        self.repositories = [Repository(name, key) for name in names if Path(name) not in files]
+    def __init__(self, names: Sequence[str], usual: Path, level: Level, http: Http, key: str | None = None) -> None:
+        """Without names the baseline is the `usual` file. A name is a file if there is one or it looks like one."""
+        named_files = [Path(name) for name in names if _is_file_name(name)]
+        self.repositories = [Repository(name, http, key) for name in names if not _is_file_name(name)]
         if key and not self.repositories:
             raise InputError("--key is for a --baseline that is a repository")
-        self.files = [usual] if not names and usual.exists() else files
-        sections = ("baseline", "cells")  # a gate that wrote over its own baseline has kept that in the first
-        self.rows = merge(row for path in self.files for part in sections for row in read_rows(path, section=part))
-        self.level, self.gaps = level, gaps_in(files)
+        self.files = [usual] if not names and usual.exists() else named_files
+        stored = list(map(read_results, self.files))
+        self.rows = merge(cell for file in stored for cell in (*file.baseline, *file.cells))
+        self.level = level
+        self.gaps = gaps_in(stored) if names else []
 
-    def find(self, origin: Cell, candidate_id: str, axes: Sequence[str]) -> Row | None:
+    def find(self, origin: Cell, candidate_id: str, axes: Sequence[str]) -> CellResult | None:
         """The matrix's own cell if it has evidence, else the newest that agrees with it on the unchanged axes."""
 
-        def pairs(other: Row | Listed) -> bool:
+        def pairs(other: CellResult | ParsedTag) -> bool:
             agrees = all(getattr(other, axis) == getattr(origin, axis) for axis in axes)
             return agrees and other.id != candidate_id and extras_of(other.id) == extras_of(origin.id)
 
@@ -38,3 +41,7 @@ class Baseline:
             if published := next(repository.valid(listing, self.level, {}), None):
                 rows.append(published.row)
         return max(merge(rows), key=lambda row: (row.id == origin.id, row.order), default=None)
+
+
+def _is_file_name(name: str) -> bool:
+    return Path(name).exists() or name.endswith(".json") or name.startswith((".", "/"))

@@ -10,16 +10,18 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from envbuild.catalog.checks import BUILD
 from envbuild.catalog.recipe import NUMBER
-from envbuild.engine import Engine
 from envbuild.errors import EnvbuildError, InputError, MachineError
-from envbuild.evidence import Run
 from envbuild.gate.candidates import Candidate, single
 from envbuild.gate.halving import Mark, first_bad
 from envbuild.net.simple import list_wheels
 from envbuild.net.uv import Uv
-from envbuild.pipeline import Options, build_matrix
-from envbuild.progress import Progress
+from envbuild.pipeline.main_job import build_matrix
+from envbuild.pipeline.options import BuildOptions
+from envbuild.pipeline.selection import Selection, select
+from envbuild.pipeline.services import Services
+from envbuild.results.run import Run
 from envbuild.solver.image import PLACEHOLDER
 from envbuild.solver.judge import all_rules
 from envbuild.solver.matrix import Matrix
@@ -28,15 +30,13 @@ from envbuild.solver.overrides import Override
 from envbuild.solver.search import Context
 from envbuild.solver.spec import FrameworkSpec, check_requirement, framework_names
 from envbuild.solver.supply import from_conda
-from envbuild.suite.required import BUILD
-from envbuild.versions import dotted, parse_version, ver
-from envbuild.workspace import Workspace
+from envbuild.util.versions import dotted, parse_version, ver
 
 _REPOSITORY = "envbuild-bisect"  # a broken image must never take the cell's own tag
 
 
 @dataclass(frozen=True)
-class Step:
+class BisectStep:
     release: str
     mark: Mark
     detail: str
@@ -59,22 +59,23 @@ def _with_package(context: Context, name: str, release: str) -> Context:
 
 class Bisection:
     def __init__(
-        self, workspace: Workspace, subject: str, check: str | None, options: Options, progress: Progress
+        self, selection: Selection, subject: str, check: str | None, options: BuildOptions, services: Services
     ) -> None:
-        if len(cells := workspace.allowed) != 1:
+        if len(cells := selection.allowed) != 1:
             why = f"{len(cells)} are selected" + (f", such as {cells[0].id}" if cells else "")
             raise InputError("bisect works on one cell", why, "name it with --only")
-        self.workspace, self.cell, self.check, self.progress = workspace, cells[0], check, progress
+        self.selection, self.cell, self.check, self.progress = selection, cells[0], check, services.progress
+        self.services = services
         self.options = replace(options, repository=_REPOSITORY)
-        named = framework_names(workspace.project.catalog.recipes).get(subject.lower())
+        named = framework_names(selection.project.catalog.recipes).get(subject.lower())
         self._frameworks = {it.framework.name: it.framework for it in self.cell.chosen.builds}
         if named and named.name not in self._frameworks:
             raise InputError(f"{self.cell.id} is not a cell of {named.name}")
         self.subject = (
             named.name if named else self.cell.framework if subject == "framework" else str(canonicalize_name(subject))
         )
-        self.steps: list[Step] = []
-        self._seed, self._earlier, self._tags = workspace.lock, [single(self.cell.request)], set[str]()
+        self.steps: list[BisectStep] = []
+        self._seed, self._earlier, self._tags = selection.lock, [single(self.cell.request)], set[str]()
 
     def run(self, good: str, bad: str | None) -> list[str]:
         """Both ends are tried first, since a wrong one would make any answer wrong."""
@@ -89,12 +90,12 @@ class Bisection:
             return first_bad(releases, self._mark)
         finally:
             for tag in self._tags:
-                Engine().discard(tag)
+                self.services.engine().discard(tag)
 
     def _releases(self) -> list[str]:
-        catalog, stack = self.workspace.project.catalog, self.cell.chosen
+        catalog, stack = self.selection.project.catalog, self.cell.chosen
         if self.subject in dict(self.cell.request.axes):
-            values = {value for cell in self.workspace.cells if (value := cell.axes.get(self.subject))}
+            values = {value for cell in self.selection.cells if (value := cell.axes.get(self.subject))}
             return sorted((value for value in values if re.fullmatch(NUMBER, value)), key=ver)
         if self.subject == "cuda" and stack.cuda.version:
             return [
@@ -112,8 +113,8 @@ class Bisection:
             check_requirement(self.subject)
         except ValueError as error:
             raise InputError(str(error)) from None
-        http = self.workspace.store.http
-        default, *others = Uv(http, self.workspace.project.folder).index_urls
+        http = self.services.http()
+        default, *others = Uv(http, self.selection.project.folder).index_urls
         listing = next(filter(None, (list_wheels(http, url, self.subject) for url in (*others, default))), {})
         return [
             str(version)
@@ -146,8 +147,8 @@ class Bisection:
         why = f"those for this cell run from {releases[0]} to {releases[-1]}" if releases else "no release suits it"
         raise InputError(f"there is no {self.subject} {typed} for {self.cell.id}", why)
 
-    def _workspace_with(self, release: str) -> Workspace:
-        project, subject, axes = self.workspace.project, self.subject, dict(self.cell.request.axes)
+    def _selection_with(self, release: str) -> Selection:
+        project, subject, axes = self.selection.project, self.subject, dict(self.cell.request.axes)
         context = project.context
         if subject in self._frameworks:
             candidate = Candidate(FrameworkSpec(self._frameworks[subject]).pinned(release))
@@ -168,31 +169,31 @@ class Bisection:
         self._earlier.append(single(request))
         cell_id = project.solver().solve(request).id
         project = replace(project, suite=replace(project.suite, stands_for={cell_id: [self.cell]}))
-        return Workspace(project, [cell_id], seed=self._seed)
+        return select(project, [cell_id], lock=self._seed)
 
     def _mark(self, release: str) -> Mark:
-        trial = self._workspace_with(release)
-        summary = build_matrix(trial, self.options, self.progress)
-        (outcome,) = summary.outcomes
-        self._tags.update(filter(None, [outcome.image, f"{_REPOSITORY}:{outcome.cell.id}"]))
-        if outcome.cell.reasons:
-            step = Step(release, "skip", outcome.cell.reasons[0].message)
+        trial = self._selection_with(release)
+        summary = build_matrix(trial, self.options, self.services)
+        (result,) = summary.cells
+        self._tags.update(filter(None, [result.image, f"{_REPOSITORY}:{result.id}"]))
+        if result.reasons:
+            step = BisectStep(release, "skip", result.reasons[0].message)
         else:
-            self._seed = trial.lock
+            self._seed = summary.lock
             step = self._judged(release, summary.attempts[0])
         self.steps.append(step)
         self.progress.say(f"{self.subject} {release}: {step.mark}")
         return step.mark
 
-    def _judged(self, release: str, run: Run) -> Step:
+    def _judged(self, release: str, run: Run) -> BisectStep:
         if run.status == "error":
             raise MachineError(f"{self.subject} {release} couldn't be tried", run.error or "", "run again")
         if run.failures and run.failures[0].name == BUILD:
-            return Step(release, "skip", run.failures[0].detail, run)
+            return BisectStep(release, "skip", run.failures[0].detail, run)
         if self.check and all(check.name != self.check for check in run.checks):
             raise InputError(
                 f"this run has no check {self.check!r}", f"it has {', '.join(it.name for it in run.checks)}"
             )
         if failures := [check for check in run.failures if self.check in (None, check.name)]:
-            return Step(release, "bad", f"{failures[0].name}: {failures[0].detail}", run)
-        return Step(release, "good", "", run)
+            return BisectStep(release, "bad", f"{failures[0].name}: {failures[0].detail}", run)
+        return BisectStep(release, "good", "", run)

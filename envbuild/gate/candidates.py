@@ -13,7 +13,7 @@ from envbuild.config.project import Project
 from envbuild.solver.matrix import Axes, solve_matrix
 from envbuild.solver.model import Cell, Request
 from envbuild.solver.spec import FrameworkSpec
-from envbuild.versions import AUTO, Ver, dotted
+from envbuild.util.versions import AUTO, Ver, dotted
 
 
 @dataclass(frozen=True)

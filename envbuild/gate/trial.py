@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from envbuild.catalog.nvidia import applicable
+from envbuild.config.project import Project
 from envbuild.gate.baseline import Baseline
 from envbuild.gate.candidates import Candidate, adoption, single
-from envbuild.gate.document import Tried
-from envbuild.gate.verdict import Finding, Rules, exit_code
-from envbuild.pipeline import Options, build_matrix
-from envbuild.progress import Progress
-from envbuild.records import Row, StoredTarget, merge, read_rows
-from envbuild.results import Outcome
-from envbuild.shards import Shard, StoredShard, gaps_in, read_shards, split
+from envbuild.gate.compare import GateRules, exit_code
+from envbuild.pipeline.main_job import build_matrix
+from envbuild.pipeline.options import BuildOptions
+from envbuild.pipeline.reuse import shard_fingerprint
+from envbuild.pipeline.selection import Selection, select
+from envbuild.pipeline.services import Services
+from envbuild.results.cell import CellResult, StoredTarget, merge
+from envbuild.results.file import ResultsFile, cells_in, gaps_in
+from envbuild.results.gate import CandidateReport, GateFinding
+from envbuild.results.shards import Shard, StoredShard, split
 from envbuild.solver.model import Cell, Target
-from envbuild.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -25,86 +28,52 @@ class _Pair:
     candidate: Candidate
     origin: Cell
     cell: Cell
-    baseline: Row | None
+    baseline: CellResult | None
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Gate:
-    workspace: Workspace
+    """Tries candidates against a baseline."""
+
+    selection: Selection  # the matrix's own cells
     baseline: Baseline
-    rules: Rules
-    options: Options
-    progress: Progress
+    rules: GateRules
+    options: BuildOptions
+    services: Services
     targets: Sequence[Target]  # those to be judged
-    elsewhere: Sequence[Row] = ()  # what other hosts found for the candidates' cells
-    rows: dict[str, Row] = field(default_factory=dict)
+    elsewhere: Sequence[CellResult] = ()  # what other hosts found for the candidates' cells
+    results: dict[str, CellResult] = field(default_factory=dict)  # of the candidates' cells, by id
     stored_shard: StoredShard | None = None
 
-    def run(self, candidates: Sequence[Candidate], shard: Shard | None = None) -> list[Tried]:
+    def run(self, candidates: Sequence[Candidate], shard: Shard | None = None) -> list[CandidateReport]:
+        """Build, test and judge the candidates' cells, or one shard of them."""
         pairs = self._all_pairs(candidates)
         if shard:
-            cells = {pair.cell.id: pair.cell for pair in pairs}.values()
-            own = sorted(cell.id for cell in split(list(cells), shard.total)[shard.number - 1])
-            whole, pairs = self.workspace.split_of(cells), [pair for pair in pairs if pair.cell.id in own]
-            self.stored_shard = StoredShard(index=shard.number, count=shard.total, split=whole, cells=tuple(own))
+            cells = list({pair.cell.id: pair.cell for pair in pairs}.values())
+            own = sorted(cell.id for cell in split(cells, shard.total)[shard.number - 1])
+            self.stored_shard = StoredShard(
+                index=shard.number, count=shard.total, split=self._shard_fingerprint(pairs), cells=tuple(own)
+            )
+            pairs = [pair for pair in pairs if pair.cell.id in own]
         self._test(pairs, self.options)
-        doubtful = [pair for pair in pairs if any(finding.measured for finding in self._findings(pair))]
+        doubtful = {pair.cell.id for pair in pairs if any(finding.measured for finding in self._findings(pair))}
         if doubtful:
-            self.progress.say("Running again, to confirm a fall in accuracy or speed.")
-            self._test(pairs, replace(self.options, rerun=True), {pair.cell.id for pair in doubtful})
-        return self._concluded(candidates, pairs, [])
+            self.services.progress.say("Running again, to confirm a fall in accuracy or speed.")
+            self._test(pairs, replace(self.options, rerun=True), doubtful)
+        return self._reports(candidates, pairs, gaps=[])
 
-    def gather(self, candidates: Sequence[Candidate], paths: Sequence[Path]) -> list[Tried]:
+    def gather(self, candidates: Sequence[Candidate], files: Mapping[Path, ResultsFile]) -> list[CandidateReport]:
         """Judge what the shards of this very gate found, and build nothing."""
         pairs = self._all_pairs(candidates)
-        whole = self.workspace.split_of(pair.cell for pair in pairs)
-        own = [path for path in paths if {shard.split for shard in read_shards(path)} == {whole}]
-        others = [f"{path} is not a shard of this gate, matrix and lock" for path in paths if path not in own]
-        found = {row.id: row for row in merge(row for path in own for row in read_rows(path))}
-        self.rows = {pair.cell.id: found.get(pair.cell.id) or Outcome(pair.cell).row for pair in pairs}
-        return self._concluded(candidates, pairs, [*gaps_in(own), *others])
+        whole = self._shard_fingerprint(pairs)
+        own = {path: file for path, file in files.items() if {shard.split for shard in file.all_shards} == {whole}}
+        strangers = [f"{path} is not a shard of this gate, matrix and lock" for path in files if path not in own]
+        found = {result.id: result for result in merge(cells_in(own.values()))}
+        self.results = {pair.cell.id: found.get(pair.cell.id) or CellResult.planned(pair.cell) for pair in pairs}
+        return self._reports(candidates, pairs, gaps=[*gaps_in(list(own.values())), *strangers])
 
-    def _concluded(self, candidates: Sequence[Candidate], pairs: Sequence[_Pair], gaps: Sequence[str]) -> list[Tried]:
-        tried = [self._conclude(it, [pair for pair in pairs if pair.candidate is it]) for it in candidates]
-        lacks = [("the candidates", gap) for gap in gaps] + [("the baseline", gap) for gap in self.baseline.gaps]
-        if lacks or self.stored_shard:  # a part can't speak for adopting the whole
-            tried = [replace(it, change=None) for it in tried]
-        findings = [Finding(what, None, None, "no-evidence", gap) for what, gap in lacks]
-        return [*tried, Tried("shards", findings)] if findings else tried
-
-    def _pairs(self, candidate: Candidate) -> list[_Pair]:
-        project, pairs = self.workspace.project, []
-        solver = project.solver()
-        for origin in filter(candidate.concerns, self.workspace.allowed):
-            cell = solver.solve(candidate.applied_to(origin))
-            if cell.id != origin.id and not any(exclude.takes_cell(cell) for exclude in project.matrix.excludes):
-                baseline = self.baseline.find(origin, cell.id, candidate.unchanged_axes(origin))
-                pairs.append(_Pair(candidate, origin, cell, baseline))
-        return [pair for pair in pairs if self._targets_of(pair)]
-
-    def _targets_of(self, pair: _Pair) -> list[Target | None]:
-        served = (*pair.origin.serves, *pair.cell.serves)
-        return [it for it in self.targets if it in served] if served else [None]
-
-    def _test(self, pairs: Sequence[_Pair], options: Options, only: set[str] | None = None) -> None:
-        outcomes = [Outcome(pair.cell) for pair in pairs if pair.cell.reasons]
-        if names := only or {pair.cell.id for pair in pairs if not pair.cell.reasons}:
-            # The matrix's own cells stay in, so that the candidates keep their other packages and share their layers.
-            project = self.workspace.project
-            includes = (*project.matrix.includes, *(single(pair.cell.request) for pair in pairs))
-            project = replace(project, matrix=replace(project.matrix, includes=includes), scratch="gate")
-            if self.stored_shard:
-                project = replace(project, scratch=f"gate/{self.stored_shard.index}-of-{self.stored_shard.count}")
-            summary = build_matrix(Workspace(project, sorted(names), seed=self.workspace.lock), options, self.progress)
-            outcomes += summary.outcomes
-        for outcome in outcomes:
-            others = [run for row in self.elsewhere if row.id == outcome.cell.id for run in row.runs]
-            # Another host's pass counts only for the same locked files, held to the same suite.
-            standards = {run.standard for run in outcome.runs if run.standard}
-            usable = [run for run in others if run.standard in standards or run.status == "failed"]
-            if len(usable) < len(others):
-                self.progress.say(f"{outcome.cell.id}: leaving out runs that had another lock, suite or settings.")
-            (self.rows[outcome.cell.id],) = merge([replace(outcome, runs=(*outcome.runs, *usable)).row])
+    def _shard_fingerprint(self, pairs: Sequence[_Pair]) -> str:
+        return shard_fingerprint((pair.cell for pair in pairs), self.selection.project, self.selection.lock)
 
     def _all_pairs(self, candidates: Sequence[Candidate]) -> list[_Pair]:
         """Return every candidate's cells. From now on, each has the checks of the matrix's cells that it varies."""
@@ -112,28 +81,85 @@ class Gate:
         origins: dict[str, list[Cell]] = {}
         for pair in pairs:
             origins.setdefault(pair.cell.id, []).append(pair.origin)
-        project = self.workspace.project
-        self.workspace.project = replace(project, suite=replace(project.suite, stands_for=origins))
+        project = self.selection.project
+        project = replace(project, suite=replace(project.suite, stands_for=origins))
+        self.selection = replace(self.selection, project=project)
         return pairs
 
-    def _findings(self, pair: _Pair) -> list[Finding]:
-        targets = [StoredTarget(**target.json()) if target else None for target in self._targets_of(pair)]
-        row = self.rows[pair.cell.id]
-        return [self.rules.judge(row, pair.baseline, target, _lost_packages(pair, row)) for target in targets]
+    def _pairs(self, candidate: Candidate) -> list[_Pair]:
+        project = self.selection.project
+        solver = project.solver()
+        pairs = []
+        for origin in filter(candidate.concerns, self.selection.allowed):
+            cell = solver.solve(candidate.applied_to(origin))
+            if cell.id != origin.id and not any(exclude.takes_cell(cell) for exclude in project.matrix.excludes):
+                baseline = self.baseline.find(origin, cell.id, candidate.unchanged_axes(origin))
+                pairs.append(_Pair(candidate, origin, cell, baseline))
+        return [pair for pair in pairs if self._targets_of(pair)]
 
-    def _conclude(self, candidate: Candidate, pairs: Sequence[_Pair]) -> Tried:
+    def _targets_of(self, pair: _Pair) -> list[Target | None]:
+        """Return the targets to judge a pair on. A matrix with no targets is judged once, for none."""
+        served = (*pair.origin.serves, *pair.cell.serves)
+        return [target for target in self.targets if target in served] if served else [None]
+
+    def _test(self, pairs: Sequence[_Pair], options: BuildOptions, only: set[str] | None = None) -> None:
+        """Build and test the pairs' cells, or only those with these ids, and keep their results."""
+        results = [CellResult.planned(pair.cell) for pair in pairs if pair.cell.reasons]
+        cell_ids = only or {pair.cell.id for pair in pairs if not pair.cell.reasons}
+        if cell_ids:
+            trial = select(self._trial_project(pairs), sorted(cell_ids), lock=self.selection.lock)
+            results += build_matrix(trial, options, self.services).cells
+        for result in results:
+            self.results[result.id] = self._with_other_hosts(result)
+
+    def _trial_project(self, pairs: Sequence[_Pair]) -> Project:
+        """Add the candidates' cells to the matrix's own, so that they keep its other packages and share its layers."""
+        project, shard = self.selection.project, self.stored_shard
+        includes = (*project.matrix.includes, *(single(pair.cell.request) for pair in pairs))
+        scratch = f"gate/{shard.index}-of-{shard.count}" if shard else "gate"
+        return replace(project, matrix=replace(project.matrix, includes=includes), scratch=scratch)
+
+    def _with_other_hosts(self, result: CellResult) -> CellResult:
+        """Add other hosts' runs. A pass of theirs counts only for the same locked files, held to the same suite."""
+        others = [run for other in self.elsewhere if other.id == result.id for run in other.runs]
+        standards = {run.standard for run in result.runs if run.standard}
+        usable = [run for run in others if run.standard in standards or run.status == "failed"]
+        if len(usable) < len(others):
+            self.services.progress.say(f"{result.id}: leaving out runs that had another lock, suite or settings.")
+        (merged,) = merge([result.model_copy(update={"runs": (*result.runs, *usable)})])
+        return merged
+
+    def _findings(self, pair: _Pair) -> list[GateFinding]:
+        result = self.results[pair.cell.id]
+        targets = [StoredTarget.of(target) if target else None for target in self._targets_of(pair)]
+        return [self.rules.judge(result, pair.baseline, target, _lost_packages(pair, result)) for target in targets]
+
+    def _reports(
+        self, candidates: Sequence[Candidate], pairs: Sequence[_Pair], gaps: Sequence[str]
+    ) -> list[CandidateReport]:
+        """Return a report on each candidate, and one more if shards of the candidates or the baseline are missing."""
+        reports = [
+            self._report(candidate, [pair for pair in pairs if pair.candidate is candidate]) for candidate in candidates
+        ]
+        missing = [GateFinding("the candidates", None, None, "no-evidence", gap) for gap in gaps]
+        missing += [GateFinding("the baseline", None, None, "no-evidence", gap) for gap in self.baseline.gaps]
+        if missing or self.stored_shard:  # a part can't speak for adopting the whole
+            reports = [replace(report, change=None) for report in reports]
+        return [*reports, CandidateReport("shards", missing)] if missing else reports
+
+    def _report(self, candidate: Candidate, pairs: Sequence[_Pair]) -> CandidateReport:
         findings = list(dict.fromkeys(finding for pair in pairs for finding in self._findings(pair)))
-        good = {it.cell for it in findings if it.verdict == "pass" and self.rows[it.cell].status != "failed"}
-        good -= {cell.id for cell in self.workspace.cells}
-        passed = list({pair.cell.id: pair.cell for pair in pairs if pair.cell.id in good}.values())
+        passed_ids = {finding.cell for finding in findings if finding.verdict == "pass"}
+        passed_ids -= {cell_id for cell_id, result in self.results.items() if result.status == "failed"}
+        passed_ids -= {cell.id for cell in self.selection.cells}
+        passed = list({pair.cell.id: pair.cell for pair in pairs if pair.cell.id in passed_ids}.values())
         if exit_code(findings, may_be_empty=False) or not passed:
-            return Tried(str(candidate), findings)
-        return Tried(
-            str(candidate), findings, adoption(self.workspace.project, candidate, passed, self.workspace.cells)
-        )
+            return CandidateReport(str(candidate), findings)
+        change = adoption(self.selection.project, candidate, passed, self.selection.cells)
+        return CandidateReport(str(candidate), findings, change)
 
 
-def _lost_packages(pair: _Pair, row: Row) -> list[str]:
+def _lost_packages(pair: _Pair, row: CellResult) -> list[str]:
     """Name what an override gives to the matrix's cell and not to the candidate, unless that gets others instead."""
     if pair.cell.reasons or row.lock is None:
         return []

@@ -16,25 +16,25 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from envbuild import running
 from envbuild.engine import NO_GPUS, STOPPED, Container, Gpus, Launch, build_failure
 from envbuild.errors import BuildError, MachineError
-from envbuild.files import CHUNK, sha256_file, shipped
 from envbuild.images import PYTHON, render
 from envbuild.images.layers import Layer, keep_blocks
-from envbuild.images.loader import Built, Loader, stage_name
-from envbuild.images.tar import MTIME, Entry, archive, folder_entries, with_folders
-from envbuild.shell import strict_script
-from envbuild.solver.image import Image, Source, Step
+from envbuild.images.loader import Built, Loader, scaffold_name
+from envbuild.solver.image import ImageSettings, Source, Step
 from envbuild.solver.model import Cell
 from envbuild.user_files.collect import Collected, for_image
+from envbuild.util import liveness
+from envbuild.util.files import CHUNK, sha256_file, shipped
+from envbuild.util.shell import strict_script
+from envbuild.util.tar import MTIME, Entry, archive, folder_entries, with_folders
 
 _HOME = "/envbuild-build"
 _LONGEST = 24 * 3600  # seconds for the steps of one container
 Config = Mapping[str, Any]
 
 
-def collect_files(image: Image) -> Collected:
+def collect_files(image: ImageSettings) -> Collected:
     """Return the user's files for an image's steps and Dockerfile, with what was left out of their folders."""
     collected = Collected()
     for folder, name in image.files:
@@ -42,7 +42,7 @@ def collect_files(image: Image) -> Collected:
     return collected
 
 
-def own_files(image: Image) -> dict[str, Path]:
+def own_files(image: ImageSettings) -> dict[str, Path]:
     """Return the user's files by their paths in the steps' working folder."""
     return collect_files(image).files
 
@@ -64,7 +64,7 @@ class Additions:
         """`gpus` raises if there are none."""
         self.loader, self.engine, self.fetch, self.gpus, self.offline = loader, loader.engine, fetch, gpus, offline
 
-    def check_means(self, image: Image) -> None:
+    def check_prerequisites(self, image: ImageSettings) -> None:
         if any(step.gpu for step in image.steps):
             self.gpus()
         if self.offline and any(step.network for step in image.steps):
@@ -72,7 +72,7 @@ class Additions:
 
     @contextlib.contextmanager
     def _staged(self, layers: Sequence[Layer], config: Config) -> Iterator[Built]:
-        stage = self.loader.stage(layers, config)
+        stage = self.loader.load_scaffold(layers, config)
         try:
             yield stage
         finally:
@@ -83,7 +83,7 @@ class Additions:
         image, layers = cell.chosen.image, list[Layer]()
         sources = sorted(image.sources)  # a folder before what goes inside it
         groups = [list(it) for _, it in itertools.groupby(enumerate(image.steps, 1), lambda pair: pair[1][1:])]
-        with tempfile.TemporaryFile(dir=running.scratch()) as work:
+        with tempfile.TemporaryFile(dir=liveness.scratch()) as work:
             for group in groups:
                 plan = {
                     "sources": [it.name for it in sources],
@@ -134,7 +134,7 @@ class Additions:
                 _run(container, log)
                 with _file(container, listing) as file:
                     before = Entry.of_bytes(listing[1:], file.read())
-            stack.callback(self.engine.discard, tag := stage_name())
+            stack.callback(self.engine.discard, tag := scaffold_name())
             dockerfile, arguments = render.cell_dockerfile(cell), {"PACKAGES": stage.id}
             built = self.engine.build(dockerfile, arguments, tag, log, not self.offline, context)
             image = self.engine.existing(tag)
@@ -168,7 +168,7 @@ def _run(container: Container, log: IO[bytes]) -> None:
 
 @contextlib.contextmanager
 def _file(container: Container, path: str) -> Iterator[IO[bytes]]:
-    with tempfile.TemporaryFile(dir=running.scratch()) as raw:
+    with tempfile.TemporaryFile(dir=liveness.scratch()) as raw:
         container.get(path, raw)
         raw.seek(0)
         with tarfile.open(fileobj=raw) as tar:

@@ -13,21 +13,21 @@ from typing import IO, Any
 import zstandard
 from isal import igzip
 
-from envbuild import running
 from envbuild.config.values import BOOTSTRAP
 from envbuild.engine import Engine
 from envbuild.errors import BuildError, EnvbuildError, MachineError
-from envbuild.files import CHUNK, chunks, fingerprint
 from envbuild.images import bootstrap, render
 from envbuild.images.blueprint import Blueprint, find_blueprint
 from envbuild.images.layers import Layer, keep_blocks
-from envbuild.images.loader import Built, Loader, stage_name
-from envbuild.images.tar import BLOCK, END, MTIME
+from envbuild.images.loader import Built, Loader, scaffold_name
 from envbuild.lock.file import Lock
-from envbuild.progress import Progress
-from envbuild.solver.image import Image
+from envbuild.solver.image import ImageSettings
 from envbuild.solver.model import Cell
-from envbuild.versions import dotted, ver
+from envbuild.util import liveness
+from envbuild.util.files import CHUNK, chunks, fingerprint
+from envbuild.util.progress import Progress
+from envbuild.util.tar import BLOCK, END, MTIME
+from envbuild.util.versions import dotted, ver
 
 BASES = "envbuild-base"
 # Logs and caches that hold the time, and the places where an engine mounts its own files.
@@ -37,7 +37,7 @@ _VOLATILE = re.compile(
 )
 
 
-def base_key(image: Image, lock: Lock) -> str:
+def base_key(image: ImageSettings, lock: Lock) -> str:
     return "base-" + fingerprint(render.base_dockerfile(image, lock), lock.refreshed.get(image.base))
 
 
@@ -61,10 +61,10 @@ class Bases:
         self.engine, self.loader, self.lock, self.progress, self.offline = engine, loader, lock, progress, offline
         self._made: dict[str, tuple[Blueprint, Built] | EnvbuildError] = {}
 
-    def blueprint(self, image: Image) -> Blueprint | None:
+    def blueprint(self, image: ImageSettings) -> Blueprint | None:
         return find_blueprint(base_key(image, self.lock))
 
-    def check_means(self, image: Image) -> None:
+    def check_prerequisites(self, image: ImageSettings) -> None:
         """Raises if it is plain that this base can't be made here."""
         suite, stamp = image.base.removeprefix(BOOTSTRAP), self.lock.refreshed.get(image.base)
         if self.blueprint(image):
@@ -73,7 +73,7 @@ class Bases:
             raise bootstrap.no_mmdebstrap(suite)
         self._check_offline(image)
 
-    def _check_offline(self, image: Image) -> None:
+    def _check_offline(self, image: ImageSettings) -> None:
         if not self.offline:
             return
         if image.base.startswith(BOOTSTRAP):
@@ -84,7 +84,7 @@ class Bases:
             why = "it is not in the cache, and making it needs the network"
             raise MachineError(f"can't make the base from {image.base}", why, "run once without --offline")
 
-    def get(self, image: Image, log: IO[bytes]) -> tuple[Blueprint, Built]:
+    def get(self, image: ImageSettings, log: IO[bytes]) -> tuple[Blueprint, Built]:
         """Tried once in a run."""
         key = base_key(image, self.lock)
         if key not in self._made:
@@ -96,7 +96,7 @@ class Bases:
             raise made
         return made
 
-    def _get(self, key: str, image: Image, log: IO[bytes]) -> tuple[Blueprint, Built]:
+    def _get(self, key: str, image: ImageSettings, log: IO[bytes]) -> tuple[Blueprint, Built]:
         blueprint = find_blueprint(key)
         built = self.loader.find(blueprint)
         if not (blueprint and all(layer.is_kept() for layer in blueprint.layers)):
@@ -108,17 +108,17 @@ class Bases:
                 blueprint.save(key)
         return blueprint, built or self.loader.load(f"{BASES}:{key[5:17]}", blueprint.layers, blueprint.config)
 
-    def _build(self, image: Image, log: IO[bytes]) -> Blueprint:
-        parent, tag = self.engine.existing(self._parent(image, log)), stage_name()
-        if parent.architecture != "amd64":
-            raise BuildError(f"{image.base} is for {parent.architecture}", "envbuild's images are linux/amd64")
+    def _build(self, image: ImageSettings, log: IO[bytes]) -> Blueprint:
+        parent, tag = self.engine.existing(self._parent(image, log)), scaffold_name()
+        if parent.architecture != image.platform.oci:
+            raise BuildError(f"{image.base} is for {parent.architecture}", f"the cell is for {image.platform.docker}")
         try:
             config = self.engine.build(render.base_dockerfile(image, self.lock), {}, tag, log, not self.offline)
             return Blueprint.of(self._keep_layers(tag, len(parent.layers)), config)
         finally:
             self.engine.discard(tag)
 
-    def _parent(self, image: Image, log: IO[bytes]) -> str:
+    def _parent(self, image: ImageSettings, log: IO[bytes]) -> str:
         parent, suite = render.parent_of(image, self.lock), image.base.removeprefix(BOOTSTRAP)
         self._check_offline(image)
         if suite != image.base:
@@ -136,7 +136,7 @@ class Bases:
     def _keep_layers(self, name: str, untouched: int) -> list[Layer]:
         """The lowest `untouched` layers stay as they are. The rest lose what would differ in another build."""
         count = len(self.engine.existing(name).layers)
-        with tempfile.TemporaryFile(dir=running.scratch()) as saved:
+        with tempfile.TemporaryFile(dir=liveness.scratch()) as saved:
             self.engine.save(name, saved)
             saved.seek(0)
             with tarfile.open(fileobj=saved) as tar:

@@ -9,9 +9,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from envbuild.catalog.platform import AMD64
 from envbuild.errors import MachineError
-from envbuild.files import cache_dir, canonical_json, read_record, write_record
 from envbuild.images.layers import Layer
+from envbuild.util.cache import cache_dir
+from envbuild.util.files import canonical_json, read_record, write_record
 
 _EPOCH = "1980-01-02T00:00:00Z"
 # The rest of what `docker inspect` shows under Config differs between engines and is not part of an image.
@@ -41,7 +43,7 @@ class Blueprint:
         """The image's config, with no clock in it."""
         return canonical_json(
             {
-                "architecture": "amd64",
+                "architecture": AMD64.oci,
                 "os": "linux",
                 "created": _EPOCH,
                 "config": self.config,

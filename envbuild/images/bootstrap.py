@@ -10,9 +10,11 @@ import tempfile
 from pathlib import Path
 from typing import IO
 
+from envbuild.catalog.platform import AMD64
 from envbuild.errors import MachineError
-from envbuild.files import cache_dir, read_record, replacing, sha256_file, write_record
-from envbuild.images.tar import MTIME
+from envbuild.util.cache import cache_dir
+from envbuild.util.files import read_record, replacing, sha256_file, write_record
+from envbuild.util.tar import MTIME
 
 # mmdebstrap copies these from the host, and Docker supplies its own.
 _HOST_FILES = ("./etc/hostname", "./etc/resolv.conf")
@@ -23,10 +25,8 @@ def _path(suite: str, stamp: str | None) -> Path:
 
 
 def is_cached(suite: str, stamp: str | None = None) -> bool:
-    """One with no checksum, as envbuild 0.1 left it, will do where no other can be made."""
+    """Tell whether the cache has a sound copy of this root file system."""
     path = _path(suite, stamp)
-    if not path.with_suffix(".json").exists() and not shutil.which("mmdebstrap"):
-        return path.exists()
     return path.exists() and read_record(path.with_suffix(".json")) == sha256_file(path)
 
 
@@ -48,7 +48,14 @@ def rootfs(suite: str, log: IO[bytes], stamp: str | None = None) -> Path:
         raise no_mmdebstrap(suite)
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=path.parent) as raw:
-        command = ["mmdebstrap", "--variant=minbase", "--architectures=amd64", "--include=ca-certificates", suite, "-"]
+        command = [
+            "mmdebstrap",
+            "--variant=minbase",
+            f"--architectures={AMD64.oci}",
+            "--include=ca-certificates",
+            suite,
+            "-",
+        ]
         environment = {**os.environ, "LC_ALL": "C", "TZ": "UTC", "SOURCE_DATE_EPOCH": str(MTIME)}
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, stdout=raw, stderr=subprocess.PIPE, env=environment, umask=0o022

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 from envbuild.engine import Engine, Gpus
-from envbuild.files import fingerprint, human_size
 from envbuild.images import render
 from envbuild.images.additions import Additions, additions_of
 from envbuild.images.base import Bases, base_key, check_base_stack
@@ -16,20 +14,23 @@ from envbuild.images.blueprint import Blueprint, find_blueprint
 from envbuild.images.claims import Claimant
 from envbuild.images.finishing import Finisher, scripts_version
 from envbuild.images.layers import LAYOUT, Layer, empty_layer
-from envbuild.images.loader import NOTHING, Below, Built, Loader, stage_name
+from envbuild.images.loader import NOTHING, Below, Built, Loader, scaffold_name
 from envbuild.images.packages import keep_conda, package_layers
-from envbuild.images.sharing import LOADS_AT_ONCE, Stack, cuts, forks
+from envbuild.images.sharing import LOADS_AT_ONCE, LayerChain, cuts, forks
+from envbuild.lock.downloads.fetcher import Fetcher
+from envbuild.lock.downloads.sources import Sources
 from envbuild.lock.file import Lock, LockedFile
-from envbuild.net.fetch import Fetcher
-from envbuild.net.sources import Sources
-from envbuild.progress import Advance, Progress
 from envbuild.solver.model import Cell
-from envbuild.turns import Turns
+from envbuild.util.files import fingerprint, human_size
+from envbuild.util.locks import KeyedLock
+from envbuild.util.pools import thread_pool
+from envbuild.util.progress import Advance, Progress
+from envbuild.util.text import short_digest
 
 REPOSITORY = "envbuild"
 
 
-def recipe_of(cell: Cell, lock: Lock) -> str:
+def image_fingerprint(cell: Cell, lock: Lock) -> str:
     """A fingerprint of all that decides the image, but for what apt installs on the day."""
     image, locked = cell.chosen.image, lock.cells[cell.id]
     files = [locked.layers, [file.sha256 for file in lock.files_of(cell.id)]]
@@ -46,7 +47,7 @@ def recipe_of(cell: Cell, lock: Lock) -> str:
     )
 
 
-def stack_of(cell: Cell, lock: Lock) -> Stack:
+def layer_chain_of(cell: Cell, lock: Lock) -> LayerChain:
     return (Layer(base_key(cell.chosen.image, lock)), *package_layers(lock, cell.id))
 
 
@@ -56,7 +57,7 @@ def find_cell_blueprint(cell: Cell, lock: Lock) -> Blueprint | None:
 
 
 def _key(cell: Cell, lock: Lock, base: Blueprint) -> str:
-    return "cell-" + fingerprint(base.config_digest, recipe_of(cell, lock))
+    return "cell-" + fingerprint(base.config_digest, image_fingerprint(cell, lock))
 
 
 class Builder:
@@ -79,13 +80,13 @@ class Builder:
         self.bases = Bases(engine, self.loader, lock, progress, offline)
         self.additions = Additions(self.loader, Sources(fetcher.store, fetcher.uv).get, gpus, offline)
         self._files: dict[Layer, list[LockedFile]] = {}
-        self._forks: set[Stack] = set()
-        self._stages: dict[Stack, Built] = {}
-        self._turns = Turns()
+        self._forks: set[LayerChain] = set()
+        self._stages: dict[LayerChain, Built] = {}
+        self._turns = KeyedLock()
 
     def name(self, cell: Cell, config_digest: str | None = None) -> str:
         """The moving name, or the one that stays with this very image."""
-        return f"{self.repository}:{cell.id}" + (f"-{config_digest[7:19]}" if config_digest else "")
+        return f"{self.repository}:{cell.id}" + (f"-{short_digest(config_digest)}" if config_digest else "")
 
     def _tags(self, cell: Cell, config_digest: str) -> list[str]:
         of_project = [f"{self.claimant.name}:{cell.id}"] if self.claimant else []
@@ -104,12 +105,12 @@ class Builder:
 
     def expect(self, cells: Sequence[Cell]) -> None:
         """Name every cell that will be built, so that what they share is loaded once."""
-        self._forks = forks([stack_of(cell, self.lock) for cell in cells])
+        self._forks = forks([layer_chain_of(cell, self.lock) for cell in cells])
         self._files = {layer: files for it in cells for layer, files in package_layers(self.lock, it.id).items()}
 
-    def release(self, but_for: Collection[Cell] = ()) -> None:
+    def remove_scaffolds(self, but_for: Collection[Cell] = ()) -> None:
         """Remove the scaffolding that those cells don't need. No build may be under way."""
-        stacks = [stack_of(cell, self.lock) for cell in but_for]
+        stacks = [layer_chain_of(cell, self.lock) for cell in but_for]
         for stack in list(self._stages):
             if not any(it[: len(stack)] == stack for it in stacks):
                 self.loader.remove(self._stages.pop(stack))
@@ -125,7 +126,7 @@ class Builder:
 
     def build(self, cell: Cell, log: IO[bytes]) -> Built:
         """Once its base has been made, this may be called from several threads."""
-        image, stack = cell.chosen.image, stack_of(cell, self.lock)
+        image, stack = cell.chosen.image, layer_chain_of(cell, self.lock)
         base, built = self.bases.get(image, log)
         check_base_stack(cell, base.config)
         self.finisher.check_glibc(image.base, built, self.lock.wheels_of(cell.id))
@@ -157,24 +158,26 @@ class Builder:
                 layers.append(layer)
         return layers, config
 
-    def _stack_up(self, base: Blueprint, stack: Stack, advance: Advance) -> None:
+    def _stack_up(self, base: Blueprint, stack: LayerChain, advance: Advance) -> None:
         """Each part is sent while the engine unpacks the one below."""
         failed = threading.Event()
 
-        def load(part: Stack, below: Below) -> None:
+        def load(part: LayerChain, below: Below) -> None:
             try:
                 if failed.is_set():
                     below.wait()
                 with self._turns[part]:
                     if part not in self._stages:
-                        self._stages[part] = self.loader.stage([*base.layers, *part[1:]], base.config, advance, below)
+                        self._stages[part] = self.loader.load_scaffold(
+                            [*base.layers, *part[1:]], base.config, advance, below
+                        )
                 below.wait()
             except BaseException:
                 failed.set()
                 raise
 
         below = NOTHING
-        with ThreadPoolExecutor(LOADS_AT_ONCE) as pool:
+        with thread_pool(LOADS_AT_ONCE) as pool:
             for part in cuts(stack, self._forks):
                 below = Below(len(base.layers) + len(part) - 1, pool.submit(load, part, below).result)
         below.wait()
@@ -189,10 +192,10 @@ class Builder:
 
     def _settings(self, cell: Cell, base: Blueprint, log: IO[bytes]) -> Mapping[str, Any]:
         """envbuild's own Dockerfile changes no file, so it is built on an empty image with the base's settings."""
-        hollow, tag = (Layer(base.config_digest), Layer("empty")), stage_name()
+        hollow, tag = (Layer(base.config_digest), Layer("empty")), scaffold_name()
         with self._turns["empty"]:
             if hollow not in self._stages:
-                self._stages[hollow] = self.loader.stage([empty_layer()], base.config)
+                self._stages[hollow] = self.loader.load_scaffold([empty_layer()], base.config)
         try:
             arguments = {"PACKAGES": self._stages[hollow].id}
             return self.engine.build(render.cell_dockerfile(cell, plain=True), arguments, tag, log, network=False)

@@ -10,8 +10,8 @@ import struct
 import zlib
 from collections.abc import Iterable, Iterator
 
-from envbuild.files import CHUNK
-from envbuild.images.tar import BLOCK, END, Entry, in_blocks
+from envbuild.util.files import CHUNK
+from envbuild.util.tar import BLOCK, END, Entry, in_blocks
 
 _START = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"
 _LONGEST_STORED = 0xFFFF

@@ -6,7 +6,8 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from envbuild.files import cache_dir, fingerprint, read_record, write_record
+from envbuild.util.cache import cache_dir
+from envbuild.util.files import fingerprint, read_record, write_record
 
 
 def claims_folder() -> Path:

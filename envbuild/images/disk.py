@@ -8,15 +8,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from envbuild.errors import InputError, MachineError
-from envbuild.files import cache_dir, human_size
 from envbuild.images.base import base_key
 from envbuild.images.blueprint import find_blueprint
-from envbuild.images.builder import stack_of
+from envbuild.images.builder import layer_chain_of
 from envbuild.images.loader import Loader
-from envbuild.images.sharing import LARGE_LOAD, LOADS_AT_ONCE, Stack, sharing_order
+from envbuild.images.sharing import LARGE_LOAD, LOADS_AT_ONCE, LayerChain, sharing_order
+from envbuild.lock.downloads.cache import Store
 from envbuild.lock.file import Lock
-from envbuild.net.store import Store
 from envbuild.solver.model import Cell
+from envbuild.util.cache import cache_dir
+from envbuild.util.files import human_size
 
 BASE = 500_000_000  # a bootstrapped Debian with compilers, in the engine; the cache needs as much to make and keep it
 DERIVED = 200_000_000  # one cell's bytecode in the engine; the cache needs as much for that and for its Python
@@ -39,9 +40,9 @@ class Estimator:
 
     def __init__(self, lock: Lock, cells: Sequence[Cell], loader: Loader | None, jobs: int) -> None:
         self.lock, self.jobs, self.twice = lock, jobs, bool(loader and loader.engine.uses_containerd)
-        self.stacks = {cell.id: stack_of(cell, lock) for cell in cells}
+        self.stacks = {cell.id: layer_chain_of(cell, lock) for cell in cells}
         self.absent = {it for cell in cells for it in lock.files_of(cell.id) if not Store.path(it.sha256).exists()}
-        self._held: set[Stack] = set()
+        self._held: set[LayerChain] = set()
         for cell in cells:
             base, stack = find_blueprint(base_key(cell.chosen.image, lock)), self.stacks[cell.id]
             if loader and base and (height := loader.height([*base.layers, *stack[1:]]) - len(base.layers)) >= 0:

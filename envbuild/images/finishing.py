@@ -11,21 +11,21 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO
 
-from envbuild import running
 from envbuild.catalog.nvidia import component_of
 from envbuild.engine import STOPPED, Engine, Launch
 from envbuild.errors import BuildError, MachineError
-from envbuild.files import fingerprint, fingerprint_folder, shipped
 from envbuild.images import PYTHON, render
 from envbuild.images.layers import LAYOUT, Layer, keep
 from envbuild.images.loader import Built
 from envbuild.images.packages import layer_key
-from envbuild.images.tar import Entry, archive, file_mode, folder_entries, with_folders
 from envbuild.lock.file import Lock, LockedFile
 from envbuild.net.simple import wheel_glibc
 from envbuild.solver.model import Cell
-from envbuild.turns import Turns
-from envbuild.versions import dotted, ver
+from envbuild.util import liveness
+from envbuild.util.files import fingerprint, fingerprint_folder, shipped
+from envbuild.util.locks import KeyedLock
+from envbuild.util.tar import Entry, archive, file_mode, folder_entries, with_folders
+from envbuild.util.versions import dotted, ver
 
 _WORK = "/envbuild-build"
 
@@ -38,7 +38,7 @@ def scripts_version() -> str:
 class Finisher:
     def __init__(self, engine: Engine, lock: Lock) -> None:
         self.engine, self.lock = engine, lock
-        self._turns = Turns()
+        self._turns = KeyedLock()
         self._glibc: dict[str, str] = {}
 
     def check_glibc(self, name: str, base: Built, wheels: Sequence[LockedFile]) -> None:
@@ -93,7 +93,7 @@ class Finisher:
                 why = "\n".join(said.getvalue().decode(errors="replace").splitlines()[-3:])
                 kind = MachineError if ending.code in STOPPED or b"No space left" in said.getvalue() else BuildError
                 raise kind(f"{name}.py exited with {ending.code} in the image", why)
-            with tempfile.TemporaryFile(dir=running.scratch()) as raw:
+            with tempfile.TemporaryFile(dir=liveness.scratch()) as raw:
                 container.get(f"{_WORK}/out", raw)
                 raw.seek(0)
                 with tarfile.open(fileobj=raw) as tar:

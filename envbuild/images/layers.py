@@ -12,12 +12,14 @@ from pathlib import Path
 import installer
 from isal import igzip
 
-from envbuild import running
-from envbuild.files import CHUNK, cache_dir, chunks, read_record, sha256_file, write_record
+from envbuild.images import PREFIX
 from envbuild.images.chained import chained
-from envbuild.images.tar import Entry, archive, archive_size, with_folders
 from envbuild.images.wheel import wheel_entries
-from envbuild.net.store import Store
+from envbuild.lock.downloads.cache import Store
+from envbuild.util import liveness
+from envbuild.util.cache import cache_dir
+from envbuild.util.files import CHUNK, chunks, read_record, sha256_file, write_record
+from envbuild.util.tar import Entry, archive, archive_size, with_folders
 
 LAYOUT = 1  # raise it with any change that gives other bytes for the same files
 Content = tuple[int, Iterable[bytes]]
@@ -95,7 +97,8 @@ class Layer:
         return chained(self._entries()) if self.wheels else chunks(self.path)
 
     def _entries(self) -> list[Entry]:
-        return with_folders(it for sha256, name in self.wheels for it in wheel_entries(Store.path(sha256), name))
+        entries = (entry for sha256, name in self.wheels for entry in wheel_entries(Store.path(sha256), name))
+        return with_folders(entries, writable=PREFIX)
 
     def _inflated(self) -> Iterator[bytes]:
         with igzip.open(self.path, "rb") as stream:  # type: ignore[no-untyped-call]
@@ -113,7 +116,7 @@ class Layer:
 
 
 def keep(key: str, entries: Iterable[Entry]) -> Layer:
-    return keep_blocks(archive(with_folders(entries)), lambda digest: key)
+    return keep_blocks(archive(with_folders(entries, writable=PREFIX)), lambda digest: key)
 
 
 def empty_layer() -> Layer:
@@ -124,7 +127,7 @@ def empty_layer() -> Layer:
 
 def keep_blocks(blocks: Iterable[bytes], key_of: Callable[[str], str] = lambda digest: digest[7:]) -> Layer:
     """Store a tar stream that can't be read straight from a download. By default its key is its digest."""
-    plain, packed, draft = _Tally(), _Tally(), running.scratch() / f"{os.urandom(6).hex()}.tar.gz"
+    plain, packed, draft = _Tally(), _Tally(), liveness.scratch() / f"{os.urandom(6).hex()}.tar.gz"
     try:
         with draft.open("wb") as out:
             out.writelines(packed.passing(_compressed(plain.passing(blocks))))

@@ -9,17 +9,18 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from envbuild import running
 from envbuild.engine import OWNER_LABEL, Engine
 from envbuild.errors import MachineError
-from envbuild.files import cache_dir, canonical_json, fingerprint, read_record, write_record
 from envbuild.images.blueprint import Blueprint
 from envbuild.images.layers import Digests, Layer
-from envbuild.images.tar import Entry, archive
 from envbuild.net.registry import CONFIG, LAYER, MANIFEST, describe
-from envbuild.progress import Advance
+from envbuild.util import liveness
+from envbuild.util.cache import cache_dir
+from envbuild.util.files import canonical_json, fingerprint, read_record, write_record
+from envbuild.util.progress import Advance
+from envbuild.util.tar import Entry, archive
 
-STAGES = "envbuild-stage"
+SCAFFOLDS = "envbuild-stage"
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,8 @@ class Below(NamedTuple):
 NOTHING = Below(0, lambda: None)
 
 
-def stage_name() -> str:
-    return f"{STAGES}:{running.mark()}"
+def scaffold_name() -> str:
+    return f"{SCAFFOLDS}:{liveness.mark()}"
 
 
 class Loader:
@@ -104,11 +105,11 @@ class Loader:
         if not made or image is None or image.layers != made[0].diff_ids:
             raise MachineError(f"the engine did not keep {tag} as it was sent", hint="run again")
         built = self.present[image.id] = Built(image.id, made[0].config_digest, list(image.layers))
-        if not tag.startswith(STAGES):
+        if not tag.startswith(SCAFFOLDS):
             write_record(self.record(built.config_digest), asdict(built))
         return built
 
-    def stage(
+    def load_scaffold(
         self,
         layers: Sequence[Layer],
         config: Mapping[str, Any],
@@ -116,8 +117,8 @@ class Loader:
         below: Below = NOTHING,
     ) -> Built:
         """An image that is only scaffolding, labelled as this run's."""
-        labels = {**(config.get("Labels") or {}), OWNER_LABEL: running.mark()}
-        return self.load(stage_name(), layers, {**config, "Labels": labels}, advance, below)
+        labels = {**(config.get("Labels") or {}), OWNER_LABEL: liveness.mark()}
+        return self.load(scaffold_name(), layers, {**config, "Labels": labels}, advance, below)
 
     def remove(self, built: Built) -> None:
         """An image that has one name."""

@@ -8,13 +8,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from envbuild import running
-from envbuild.files import fingerprint
+from envbuild.catalog.platform import AMD64
 from envbuild.images import INCLUDE, PREFIX, SITE_PACKAGES, TOOLCHAIN
 from envbuild.images.layers import LAYOUT, Layer, keep
-from envbuild.images.tar import Entry, folder_entries
+from envbuild.lock.downloads.cache import Store
 from envbuild.lock.file import TOOLCHAIN_LAYER, Lock, LockedFile
-from envbuild.net.store import Store
+from envbuild.util import liveness
+from envbuild.util.files import fingerprint
+from envbuild.util.tar import Entry, folder_entries
 
 
 def layer_key(files: Sequence[LockedFile], toolchain: bool = False) -> str:
@@ -36,12 +37,13 @@ def package_layers(lock: Lock, cell_id: str) -> dict[Layer, list[LockedFile]]:
 
 
 def keep_conda(layer: Layer, files: Sequence[LockedFile]) -> None:
+    from envbuild.lock.conda import conda_package
     from envbuild.net import conda
 
     prefix = PREFIX if layer.key == layer_key(files) else TOOLCHAIN
-    with tempfile.TemporaryDirectory(dir=running.scratch()) as scratch:
+    with tempfile.TemporaryDirectory(dir=liveness.scratch()) as scratch:
         folder = Path(scratch, "env")
-        conda.install({file: Store.path(file.sha256) for file in files}, folder, prefix)
+        conda.install({conda_package(file): Store.path(file.sha256) for file in files}, folder, prefix, AMD64)
         keep(layer.key, _versionless(folder_entries(folder, prefix[1:]), prefix))
 
 

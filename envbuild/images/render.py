@@ -18,14 +18,14 @@ from packaging.specifiers import SpecifierSet
 from envbuild.catalog.nvidia import component_of
 from envbuild.config.values import BOOTSTRAP
 from envbuild.errors import InputError
-from envbuild.files import shipped
 from envbuild.images import PREFIX, TOOLCHAIN
 from envbuild.lock.file import Lock
-from envbuild.solver.image import Image
+from envbuild.solver.image import ImageSettings
 from envbuild.solver.model import Cell
 from envbuild.solver.supply import build_architectures, needs_nvcc
 from envbuild.solver.variables import references, split_references, substituted
-from envbuild.versions import dotted
+from envbuild.util.files import shipped
+from envbuild.util.versions import dotted
 
 
 def _quoted(text: str) -> str:
@@ -90,7 +90,7 @@ def _templates(own: Path | None) -> jinja2.Environment:
     return environment
 
 
-def _render(name: str, image: Image, **values: object) -> str:
+def _render(name: str, image: ImageSettings, **values: object) -> str:
     try:
         return _templates(image.templates).get_template(name).render(image=image, **values)
     except (jinja2.TemplateError, UnicodeError, RecursionError, TypeError) as error:
@@ -103,7 +103,7 @@ def script(name: str) -> str:
     return (shipped("dockerfiles") / "scripts" / name).read_text(encoding="utf-8")
 
 
-def parent_of(image: Image, lock: Lock) -> str:
+def parent_of(image: ImageSettings, lock: Lock) -> str:
     """What the base Dockerfile starts from."""
     if image.base.startswith(BOOTSTRAP):
         return f"envbuild-{image.base}"
@@ -111,7 +111,7 @@ def parent_of(image: Image, lock: Lock) -> str:
     return pinned.digest if pinned.local else f"{image.base.partition('@')[0]}@{pinned.digest}"
 
 
-def base_dockerfile(image: Image, lock: Lock) -> str:
+def base_dockerfile(image: ImageSettings, lock: Lock) -> str:
     return _render("base.Dockerfile.j2", image, parent=parent_of(image, lock))
 
 
@@ -170,7 +170,7 @@ def _about(cell: Cell) -> dict[str, Any]:
     return {"labels": _labels(cell), "variables": variables, **{name: getattr(cell, name) for name in names}}
 
 
-def is_customised(image: Image) -> bool:
+def is_customised(image: ImageSettings) -> bool:
     return bool(image.dockerfile or image.templates)
 
 

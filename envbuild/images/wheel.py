@@ -24,10 +24,10 @@ from installer.utils import Scheme, construct_record_file, fix_shebang
 from isal import isal_zlib
 
 from envbuild.errors import BuildError
-from envbuild.files import CHUNK, MOST_IN_MEMORY, human_size
 from envbuild.images import INCLUDE, PREFIX, PYTHON, SITE_PACKAGES
-from envbuild.images.tar import Deflated, Entry
 from envbuild.net.wheelinfo import UNREADABLE, check_sizes
+from envbuild.util.files import CHUNK, MOST_IN_MEMORY, human_size
+from envbuild.util.tar import Deflated, Entry
 
 _INVALID = (
     *UNREADABLE,

@@ -5,17 +5,18 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from packaging.utils import canonicalize_name
 
+from envbuild.catalog.model import CONDA
 from envbuild.catalog.nvidia import applicable
 from envbuild.lock.file import Lock, LockedFile, python_of
 from envbuild.lock.wheels import RejectedError
 from envbuild.net import conda
 from envbuild.solver.model import Cell, Stack, glibc_of
 from envbuild.solver.supply import conda_cuda, from_conda, toolchain
-from envbuild.versions import dotted, ver
+from envbuild.util.versions import dotted, ver
 
 _RUNTIMES = ("cudatoolkit", "cuda-cudart")
 
@@ -37,6 +38,15 @@ class Environment:
         return {canonicalize_name(file.name): file.version for file in files}
 
 
+def conda_package(file: LockedFile) -> conda.CondaPackage:
+    """Return a locked conda file as the channel's client takes it."""
+    return conda.CondaPackage(file.filename, file.name, file.version, file.size, file.sha256, file.subdir)
+
+
+def _locked(package: conda.CondaPackage) -> LockedFile:
+    return LockedFile(index=CONDA, **asdict(package))
+
+
 def asked_of_conda(stack: Stack) -> list[str]:
     return [*stack.image.conda, *(conda_cuda(stack) if from_conda(*stack[:3]) else ())]
 
@@ -55,7 +65,14 @@ class CondaResolver:
             self._with_packages(cell, asked, [it for it in earlier if it not in tools])
             if asked
             else self._python(cell),
-            self._solve(cell, conda.Question(compilers, glibc_of(cell)), tools, "the compilers") if compilers else [],
+            self._solve(
+                cell,
+                conda.CondaQuestion(compilers, glibc_of(cell), platform=stack.image.platform),
+                tools,
+                "the compilers",
+            )
+            if compilers
+            else [],
             asked,
         )
 
@@ -67,7 +84,7 @@ class CondaResolver:
             if fits and not any(file.name in self.update for file in files):
                 return files
         try:
-            return self._solve_python(wanted, glibc)
+            return list(map(_locked, self._solve_python(wanted, glibc, cell.chosen.image.platform)))
         except conda.UnsolvableError as error:
             raise RejectedError("python-release", "python", str(error), "conda-forge") from None
 
@@ -79,7 +96,9 @@ class CondaResolver:
 
         def solve(specs: Sequence[str]) -> list[LockedFile]:
             specs = [conda.python_spec(stack.python), *specs]
-            question = conda.Question(specs, glibc_of(cell), limits, stack.image.conda_omit, cuda)
+            question = conda.CondaQuestion(
+                specs, glibc_of(cell), limits, stack.image.conda_omit, cuda, stack.image.platform
+            )
             return self._solve(cell, question, earlier, ", ".join(specs[1:]) + f" on Python {dotted(stack.python)}")
 
         files = solve(asked)
@@ -95,10 +114,11 @@ class CondaResolver:
         )  # a recipe's packages need conda's CUDA, so all of it comes from there
 
     def _solve(
-        self, cell: Cell, question: conda.Question, earlier: Sequence[LockedFile], what: str
+        self, cell: Cell, question: conda.CondaQuestion, earlier: Sequence[LockedFile], what: str
     ) -> list[LockedFile]:
         try:
-            return conda.solve(question, [file for file in earlier if file.name not in self.update])
+            preferred = [conda_package(file) for file in earlier if file.name not in self.update]
+            return list(map(_locked, conda.solve(question, preferred)))
         except conda.UnsolvableError as error:
             raise RejectedError(
                 "resolution", "package", f"conda can't install {what}: {error}", "conda-forge"

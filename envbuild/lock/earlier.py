@@ -9,11 +9,11 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
 
 from envbuild.config.project import Project
-from envbuild.files import read_record, sha256_file, write_record
 from envbuild.lock.file import Lock, parse_lock
 from envbuild.lock.state import is_current
 from envbuild.solver.matrix import Choice
 from envbuild.solver.model import Cell
+from envbuild.util.files import read_record, sha256_file, write_record
 
 T = TypeVar("T")
 FORMAT = 1
@@ -30,7 +30,7 @@ class EarlierPins:
         self._project = project
         self._path = project.state / "earlier-pins.json"
         self._locks: list[Lock] = []
-        record = read_record(self._path)
+        record = None if project.scratch else read_record(self._path)  # a trial starts from the matrix's lock each time
         if record and record["format"] == FORMAT and record["lock"] == self._lock_hash():
             self._locks = list(map(parse_lock, record["edits"]))
 
@@ -92,7 +92,7 @@ class EarlierPins:
 
     def save(self) -> None:
         """Store the pins for the lock that is now on disk."""
-        if not self._locks:
+        if self._project.scratch or not self._locks:
             self._path.unlink(missing_ok=True)
             return
         edits = [lock.model_dump(exclude_defaults=True) for lock in self._locks]

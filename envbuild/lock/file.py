@@ -7,14 +7,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, StringConstraints, ValidationError, model_validator
+from pydantic import BaseModel, Field, StringConstraints, model_validator
 
-from envbuild.errors import InputError
-from envbuild.files import write_text
-from envbuild.versions import Ver, ver
+from envbuild.util.documents import read_document
+from envbuild.util.files import write_text
+from envbuild.util.versions import Ver, ver
 
 FORMAT = 1
-CONDA = "conda-forge"
 PYTHON_LAYER, TOOLCHAIN_LAYER = "python", "toolchain"
 # These end up in paths and Dockerfiles, and a lock can come from anyone's pull request.
 Word = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+!-]*$")]
@@ -95,20 +94,11 @@ def _filenames(cell: LockedCell) -> list[str]:
 
 
 def read_lock(path: Path) -> Lock:
+    """Read a lock. One that doesn't exist yet is empty."""
     if not path.exists():
         return Lock()
     hint = "restore it from version control, or delete it to lock afresh"
-    try:
-        document = json.loads(path.read_bytes())
-        if document["format"] != FORMAT:
-            why = f"this envbuild reads format {FORMAT}"
-            raise InputError(f"{path} has format {document['format']}", why, "upgrade envbuild")
-        return parse_lock(document)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(f"{path} is damaged", f"{'.'.join(map(str, first['loc']))}: {first['msg']}", hint) from None
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise InputError(f"{path} is damaged", f"{type(error).__name__}: {error}", hint) from None
+    return read_document(path, parse_lock, kind="a lock", newest_format=FORMAT, hint=hint)
 
 
 def parse_lock(document: Mapping[str, Any]) -> Lock:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import datetime
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from packaging.utils import canonicalize_name
@@ -13,6 +12,7 @@ from packaging.utils import canonicalize_name
 from envbuild.config.project import Project
 from envbuild.errors import MachineError
 from envbuild.lock.conda import CondaResolver, Environment
+from envbuild.lock.downloads.cache import Store
 from envbuild.lock.file import (
     PYTHON_LAYER,
     TOOLCHAIN_LAYER,
@@ -25,12 +25,12 @@ from envbuild.lock.file import (
 from envbuild.lock.order import Unit, order_layers, unit_of, units_of
 from envbuild.lock.state import cell_inputs, is_current, needs_digest, origins_among, uses_apt
 from envbuild.lock.wheels import RejectedError, Resolved, Supplied, WheelResolver
-from envbuild.net.store import Store
 from envbuild.net.uv import Uv
-from envbuild.progress import Progress
 from envbuild.solver.matrix import choice_of
 from envbuild.solver.model import Cell, glibc_of
-from envbuild.versions import dotted
+from envbuild.util.pools import thread_pool
+from envbuild.util.progress import Progress
+from envbuild.util.versions import dotted
 
 T = TypeVar("T")
 
@@ -71,7 +71,7 @@ class Locker:
         todo = [cell for cell in allowed if cell.id in selected and cell.id not in self.faults and self._moves(cell)]
         environments = {cell.id: found for cell in todo if (found := self._attempt(lock, cell, self._environment))}
         todo = [cell for cell in todo if cell.id in environments]
-        with ThreadPoolExecutor(4) as pool:
+        with thread_pool(4) as pool:
             wheels = functools.partial(self._wheels, environments)
             resolved = list(pool.map(lambda cell: self._attempt(lock, cell, wheels), todo))
         fresh = {cell.id: (cell, environments[cell.id], it) for cell, it in zip(todo, resolved, strict=True) if it}

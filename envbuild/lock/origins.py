@@ -13,7 +13,7 @@ from packaging.version import Version
 from envbuild.catalog import framework_index_hosts
 from envbuild.catalog.nvidia import applicable
 from envbuild.net.simple import ListedFile, list_files, sha256_of
-from envbuild.net.uv import Question, UnsatisfiableError, Uv, Wheel
+from envbuild.net.uv import UnsatisfiableError, Uv, Wheel, WheelQuestion
 from envbuild.solver.demands import PackageIndex, indexes_by_package
 from envbuild.solver.model import Stack
 
@@ -30,7 +30,7 @@ class Origins:
         self._say = functools.cache(say)  # many cells share one note
         self._listing = functools.cache(functools.partial(list_files, uv.http))
 
-    def resolve(self, question: Question, stack: Stack) -> dict[str, list[Wheel]]:
+    def resolve(self, question: WheelQuestion, stack: Stack) -> dict[str, list[Wheel]]:
         """Return each package's usable wheels, best first."""
         chosen = indexes_by_package(stack.image.origins, question.python)
         asked = [requirement.name for requirement in applicable(question.requirements, question.python)]
@@ -49,8 +49,8 @@ class Origins:
         raise UnsatisfiableError(f"the indexes offer only builds for other hardware: {', '.join(question.constraints)}")
 
     def _corrected(
-        self, question: Question, wheel: Wheel, chosen: Mapping[str, PackageIndex | None], stack: Stack
-    ) -> Question:
+        self, question: WheelQuestion, wheel: Wheel, chosen: Mapping[str, PackageIndex | None], stack: Stack
+    ) -> WheelQuestion:
         """Return a question that rules this wheel out, or the same one if the wheel may be taken."""
         name, path = wheel.name, self.uv.search_path(question.project_indexes)
         if name not in question.origins and name in chosen and self._is_binding(name, chosen[name], stack):
@@ -126,7 +126,7 @@ def _is_same_file(file: ListedFile, wheel: Wheel) -> bool:
     return unquote(file.url) == unquote(wheel.url) or bool(file.sha256 and file.sha256 == wheel.sha256)
 
 
-def _from_index(question: Question, name: str, index: PackageIndex | None) -> Question:
+def _from_index(question: WheelQuestion, name: str, index: PackageIndex | None) -> WheelQuestion:
     """Tie a package to an index. uv honours that only for a package that is asked for by name."""
     if index is None:
         raise UnsatisfiableError(f"[tool.uv.sources] takes {name} from git, a path or a URL, which can't be locked")

@@ -9,7 +9,7 @@ import tomli_w
 from envbuild.errors import InputError
 from envbuild.lock.file import Lock, LockedFile
 from envbuild.solver.model import Cell
-from envbuild.versions import dotted
+from envbuild.util.versions import dotted
 
 
 def pylock(cell: Cell, lock: Lock, address: Callable[[LockedFile], str]) -> str:
@@ -24,7 +24,7 @@ def pylock(cell: Cell, lock: Lock, address: Callable[[LockedFile], str]) -> str:
 
     document = {
         "lock-version": "1.0",
-        "environments": ["sys_platform == 'linux' and platform_machine == 'x86_64'"],
+        "environments": [f"sys_platform == 'linux' and platform_machine == '{cell.chosen.image.platform.machine}'"],
         "requires-python": f"=={dotted(cell.chosen.python[:2])}.*",
         "created-by": "envbuild",
         "packages": list(map(package, lock.wheels_of(cell.id))),

@@ -7,20 +7,20 @@ from collections.abc import Collection, Sequence
 from envbuild.catalog.nvidia import applicable
 from envbuild.config.project import Project
 from envbuild.config.values import BOOTSTRAP
-from envbuild.files import fingerprint
 from envbuild.lock.file import Lock, LockedFile, python_of
 from envbuild.solver.demands import hashes_by_package, indexes_by_package
-from envbuild.solver.image import Image
+from envbuild.solver.image import ImageSettings
 from envbuild.solver.model import Cell, Reason, glibc_of
 from envbuild.solver.supply import needs_nvcc
-from envbuild.versions import ver
+from envbuild.util.files import fingerprint
+from envbuild.util.versions import ver
 
 
 def needs_digest(base: str) -> bool:
     return not base.startswith(BOOTSTRAP)
 
 
-def uses_apt(image: Image) -> bool:
+def uses_apt(image: ImageSettings) -> bool:
     """Whether building the base takes packages that the lock doesn't name."""
     return bool(image.base.startswith(BOOTSTRAP) or image.compilers or image.apt)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -23,19 +22,20 @@ from envbuild.catalog.nvidia import (
     is_exact,
     project_of,
     read_needs,
+    toolkit_components,
 )
-from envbuild.catalog.update import toolkit_components
 from envbuild.errors import redact
+from envbuild.lock.downloads.cache import Store
 from envbuild.lock.file import LockedFile
 from envbuild.lock.origins import Origins
-from envbuild.net.store import Store
-from envbuild.net.uv import Question, UnsatisfiableError, Uv, Wheel
+from envbuild.net.uv import UnsatisfiableError, Uv, Wheel, WheelQuestion
 from envbuild.net.wheelinfo import UNREADABLE, WheelInfo
 from envbuild.solver.demands import hashes_by_package
 from envbuild.solver.model import Reason, Stack
 from envbuild.solver.pins import Pins, Toolkit, own_toolkit, pins_for
 from envbuild.solver.search import Context
-from envbuild.versions import Ver, dotted, starts_with
+from envbuild.util.pools import thread_pool
+from envbuild.util.versions import Ver, dotted, starts_with
 
 _HASH_SOURCE = "the requirements file"
 ALWAYS = ("numpy", "pip")  # the suite needs one, and people need the other
@@ -82,7 +82,9 @@ class WheelResolver:
     ) -> Resolved:
         """Choose the cell's wheels. Raises RejectedError if these packages can't share an image."""
         image = stack.image
-        question = Question((), python, glibc, stack.build.index, dependencies=False, refresh=refresh)
+        question = WheelQuestion(
+            (), python, glibc, stack.build.index, dependencies=False, platform=image.platform, refresh=refresh
+        )
         own = {}
         for build in stack.builds:
             question, own[build] = self._framework_wheels(question, build, stack)
@@ -127,7 +129,7 @@ class WheelResolver:
         _refuse_clashing_paths(chosen)
         return Resolved([file for file, _ in chosen.values()], forced)
 
-    def _framework_wheels(self, question: Question, build: Build, stack: Stack) -> tuple[Question, Chosen]:
+    def _framework_wheels(self, question: WheelQuestion, build: Build, stack: Stack) -> tuple[WheelQuestion, Chosen]:
         """Return the wheels of a framework itself, and a question that goes on finding those very wheels.
 
         An index may offer a build for the CPU under the CUDA build's own version. The default index is then asked.
@@ -143,7 +145,7 @@ class WheelResolver:
         return question, found
 
     def _pins(
-        self, stack: Stack, needs: Mapping[Build, Mapping[str, Need]], question: Question, conda: Supplied
+        self, stack: Stack, needs: Mapping[Build, Mapping[str, Need]], question: WheelQuestion, conda: Supplied
     ) -> Pins:
         if not stack.cuda.version:
             return Pins()
@@ -156,7 +158,9 @@ class WheelResolver:
     def resolve_without_cuda(self, stack: Stack, glibc: Ver) -> None:
         """For a stack whose CUDA comes from NVIDIA's installers. Raises RejectedError like `resolve`."""
         wanted = [*(line for it in stack.builds for line in it.requirements), *stack.image.packages]
-        self._ask(Question(wanted, stack.python, glibc, stack.build.index, self._numpy_limits(stack)), stack, "package")
+        self._ask(
+            WheelQuestion(wanted, stack.python, glibc, stack.build.index, self._numpy_limits(stack)), stack, "package"
+        )
 
     def newest_release_with(self, stack: Stack, glibc: Ver, versions: object) -> Version | None:
         """The framework's release that uv would pick beside the extra packages."""
@@ -164,7 +168,7 @@ class WheelResolver:
             return None
         project = Requirement(stack.build.requirements[0]).name
         try:
-            found = self.uv.resolve(Question([f"{project}{versions}", *stack.image.packages], stack.python, glibc))
+            found = self.uv.resolve(WheelQuestion([f"{project}{versions}", *stack.image.packages], stack.python, glibc))
         except UnsatisfiableError:
             return None
         return Version(found[project][0].version)
@@ -175,14 +179,14 @@ class WheelResolver:
         firm = [it for it in stack.builds if it.known and "numpy-abi" not in {*it.weak, *self.ignored}]
         return [f"numpy{it.numpy_abi}" for it in stack.builds if it.numpy_abi and (it in firm or not named)]
 
-    def _new_toolkit(self, stack: Stack, question: Question) -> Toolkit | None:
+    def _new_toolkit(self, stack: Stack, question: WheelQuestion) -> Toolkit | None:
         if stack.cuda.known:
             return None
         found = self._ask(replace(question, requirements=[f"{TOOLKIT}=={stack.cuda}.*"], index=None), stack, "cuda")
         file, info = found[TOOLKIT]
         return Toolkit(file.version, toolkit_components(info.requires))
 
-    def _ask(self, question: Question, stack: Stack, axis: str) -> Chosen:
+    def _ask(self, question: WheelQuestion, stack: Stack, axis: str) -> Chosen:
         """Resolve a question, and read each chosen wheel's metadata. A rejection blames the given axis."""
         if not question.requirements:
             return {}
@@ -191,7 +195,7 @@ class WheelResolver:
         except UnsatisfiableError as error:
             raise RejectedError("resolution", axis, str(error)) from None
         hashes = hashes_by_package(stack.image.hashes, question.python)
-        with ThreadPoolExecutor(8) as pool:
+        with thread_pool(8) as pool:
             picked = pool.map(lambda name: self._pick(found[name], hashes.get(name)), found)
             return {file.name: (file, info) for file, info in picked}
 

@@ -17,13 +17,26 @@ from typing import Any
 import rattler
 from rattler import exceptions, package_streaming
 
+from envbuild.catalog.model import CONDA
+from envbuild.catalog.platform import AMD64, Platform
 from envbuild.errors import BuildError, InputError, MachineError
-from envbuild.files import MOST_IN_MEMORY, MOST_UNPACKED, cache_dir, config_home, human_size
-from envbuild.lock.file import CONDA, LockedFile
-from envbuild.versions import Ver, dotted
+from envbuild.util.cache import cache_dir
+from envbuild.util.files import MOST_IN_MEMORY, MOST_UNPACKED, config_home, human_size
+from envbuild.util.versions import Ver, dotted
 
-_PLATFORMS: list[Any] = ["linux-64", "noarch"]
 _INDEX = "info/index.json"
+
+
+@dataclass(frozen=True)
+class CondaPackage:
+    """One file of the channel."""
+
+    filename: str
+    name: str
+    version: str
+    size: int
+    sha256: str
+    subdir: str | None
 
 
 class UnsolvableError(Exception):
@@ -61,28 +74,31 @@ def mirror_in_condarc(text: str) -> str | None:
     return named[0] if named else f"{parent.rstrip('/')}/{CONDA}" if parent else None
 
 
-def file_url(file: LockedFile) -> str:
-    return f"{channel_url()}/{file.subdir}/{file.filename}"
+def file_url(subdir: str | None, filename: str) -> str:
+    """Return a package's address on the user's channel."""
+    return f"{channel_url()}/{subdir}/{filename}"
 
 
 @functools.cache
-def _gateway() -> rattler.Gateway:
-    return rattler.Gateway(cache_dir=cache_dir() / "repodata", client=rattler.Client.default_client())
+def _gateway(cache: Path) -> rattler.Gateway:
+    return rattler.Gateway(cache_dir=cache / "repodata", client=rattler.Client.default_client())
 
 
 @dataclass(frozen=True)
-class Question:
+class CondaQuestion:
     specs: Sequence[str]
     glibc: Ver
     constraints: Sequence[str] = ()
     omitted: Sequence[str] = ()  # packages that nothing is taken to depend on
     cuda: str = ""
+    platform: Platform = AMD64
 
 
 class _Without:
     """The channel, as it would be if no package depended on the omitted ones."""
 
     def __init__(self, omitted: Sequence[str]) -> None:
+        self._gateway = _gateway(cache_dir())
         self._omitted = {name.lower() for name in omitted}
 
     def package_names(self, platform: rattler.Subdir) -> list[str]:
@@ -91,7 +107,7 @@ class _Without:
     async def fetch_package_records(
         self, platform: rattler.Subdir, name: rattler.PackageName
     ) -> list[rattler.RepoDataRecord]:
-        listed = await _gateway().query([channel_url()], [platform], [name.normalized], recursive=False)
+        listed = await self._gateway.query([channel_url()], [platform], [name.normalized], recursive=False)
         records = [record for records in listed for record in records]
         for record in records:
             record.depends = [it for it in record.depends if re.split(r"[^\w.-]", it)[0] not in self._omitted]
@@ -103,9 +119,9 @@ def python_spec(python: Ver) -> str:
     return f"python {dotted(python)}.* " + (f"*_cp3{python[1]}" if python >= (3, 13) else "*_cpython")
 
 
-def solve_python(python: Ver, glibc: Ver) -> list[LockedFile]:
+def solve_python(python: Ver, glibc: Ver, platform: Platform) -> list[CondaPackage]:
     try:
-        files = solve(Question([python_spec(python)], glibc))
+        files = solve(CondaQuestion([python_spec(python)], glibc, platform=platform))
     except UnsolvableError as error:
         raise UnsolvableError(f"conda-forge has no Python {dotted(python)} for glibc {dotted(glibc)}") from error
     if not all(re.fullmatch(r"[0-9.]+", file.version) for file in files if file.name == "python"):
@@ -113,7 +129,7 @@ def solve_python(python: Ver, glibc: Ver) -> list[LockedFile]:
     return files
 
 
-def solve(question: Question, preferred: Sequence[LockedFile] = ()) -> list[LockedFile]:
+def solve(question: CondaQuestion, preferred: Sequence[CondaPackage] = ()) -> list[CondaPackage]:
     given = {"__glibc": dotted(question.glibc), "__linux": "4.18", "__unix": "0", "__cuda": question.cuda}
     machine = [
         rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0"))
@@ -122,18 +138,20 @@ def solve(question: Question, preferred: Sequence[LockedFile] = ()) -> list[Lock
     ]
     specs, constraints = list(map(_spec, question.specs)), list(map(_spec, question.constraints))
 
+    subdirs: list[Any] = [question.platform.conda_subdir, "noarch"]
+
     async def solving() -> list[rattler.RepoDataRecord]:
         sources: list[Any] = [_Without(question.omitted) if question.omitted else channel_url()]
         filenames = {file.filename for file in preferred}
         names = [file.name for file in preferred]
-        listed = await _gateway().query(sources, _PLATFORMS, names, recursive=False) if preferred else []
+        listed = await _gateway(cache_dir()).query(sources, subdirs, names, recursive=False) if preferred else []
         kept = [record for records in listed for record in records if record.file_name in filenames]
         return await rattler.solve(
-            sources, specs, _gateway(), _PLATFORMS, kept, virtual_packages=machine, constraints=constraints
+            sources, specs, _gateway(cache_dir()), subdirs, kept, virtual_packages=machine, constraints=constraints
         )
 
     try:
-        return [_locked(record) for record in asyncio.run(solving())]
+        return [_package_of(record) for record in asyncio.run(solving())]
     except exceptions.SolverError as error:
         raise UnsolvableError(_plainly(str(error))) from error
     except (exceptions.GatewayError, exceptions.InvalidChannelError, exceptions.FetchRepoDataError) as error:
@@ -153,14 +171,13 @@ def _plainly(report: str) -> str:
     return text if len(text) <= 500 else f"{text[:500].rpartition(' ')[0]} ..."
 
 
-def _locked(record: rattler.RepoDataRecord) -> LockedFile:
+def _package_of(record: rattler.RepoDataRecord) -> CondaPackage:
     if record.sha256 is None or record.size is None:
         raise MachineError(f"the conda channel lists no sha256 for {record.file_name}")
-    return LockedFile(
+    return CondaPackage(
         filename=record.file_name,
         name=record.name.normalized,
         version=str(record.version),
-        index=CONDA,
         size=record.size,
         sha256=record.sha256.hex(),
         subdir=record.subdir,
@@ -192,7 +209,7 @@ async def _index_of(path: Path) -> bytes:
     return index
 
 
-def install(files: Mapping[LockedFile, Path], folder: Path, prefix: str) -> None:
+def install(files: Mapping[CondaPackage, Path], folder: Path, prefix: str, platform: Platform) -> None:
     """Install downloaded packages into `folder`, patched to run from `prefix`."""
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         records = []
@@ -209,7 +226,7 @@ def install(files: Mapping[LockedFile, Path], folder: Path, prefix: str) -> None
                 records,
                 folder,
                 cache_dir=Path(scratch, "packages"),
-                platform=rattler.Subdir("linux-64"),
+                platform=rattler.Subdir(platform.conda_subdir),
                 execute_link_scripts=False,
                 show_progress=False,
                 alternative_target_prefix=prefix,

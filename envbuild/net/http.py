@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import netrc
 import os
 import ssl
@@ -63,6 +64,12 @@ class Http:
         )
         self.stopped = threading.Event()
         self._logins: dict[tuple[str, bytes], tuple[str, str]] = {}
+
+    def for_one_job(self) -> Http:
+        """Return a client with the same connections and logins that can be stopped without stopping this one."""
+        other = copy.copy(self)
+        other.stopped = threading.Event()
+        return other
 
     def remember_login(self, url: str, login: tuple[str, str] | None = None) -> str:
         """Use this login, or the one inside the address, for its host alone. Returns the address without it."""

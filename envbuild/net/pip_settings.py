@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from envbuild.errors import InputError
-from envbuild.files import config_home
+from envbuild.util.files import config_home
 
 _KEYS = ("index-url", "extra-index-url", "find-links", "no-index")
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from envbuild.errors import MachineError
-from envbuild.files import canonical_json
 from envbuild.net.registry import INDEX, MANIFEST, Descriptor, Manifest, Registry, describe
+from envbuild.util.files import canonical_json
 
 _NO_API = (400, 404, 405)
 

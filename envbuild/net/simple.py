@@ -20,10 +20,11 @@ from packaging.utils import (
 from packaging.version import Version
 
 from envbuild.catalog import framework_index_hosts
-from envbuild.files import sha256_file
+from envbuild.catalog.platform import AMD64, Platform
 from envbuild.net.http import Http
 from envbuild.solver.demands import PackageIndex
-from envbuild.versions import Ver
+from envbuild.util.files import sha256_file
+from envbuild.util.versions import Ver
 
 _JSON = "application/vnd.pypi.simple.v1+json"
 _LEGACY_GLIBC = {"manylinux1": 5, "manylinux2010": 12, "manylinux2014": 17}
@@ -68,14 +69,17 @@ class _Links(HTMLParser):
             )
 
 
-def wheel_glibc(filename: str) -> Ver | None:
-    """The oldest glibc on which a wheel installs in an image, or None if it is for another platform."""
+def wheel_glibc(filename: str, platform: Platform = AMD64) -> Ver | None:
+    """Return the oldest glibc on which a wheel installs in an image, or None if it is for another platform."""
     minors = []
-    for platform in filename.removesuffix(".whl").rpartition("-")[2].split("."):
-        if platform in ("any", "linux_x86_64"):
-            minors.append(5)
-        elif found := re.fullmatch(r"(manylinux_2_(\d+)|manylinux\d+)_x86_64", platform):
-            minors.append(int(found[2]) if found[2] else _LEGACY_GLIBC.get(found[1], 17))
+    for tag in parse_wheel_filename(filename)[3]:
+        family = tag.platform.removesuffix(f"_{platform.machine}")
+        if tag.platform == "any" or family == "linux":
+            minors.append(_LEGACY_GLIBC["manylinux1"])
+        elif family in _LEGACY_GLIBC:
+            minors.append(_LEGACY_GLIBC[family])
+        elif numbered := re.fullmatch(r"manylinux_2_(\d+)", family):
+            minors.append(int(numbered[1]))
     return (2, min(minors)) if minors else None
 
 
@@ -137,15 +141,17 @@ def find_file(http: Http, index_url: str, project: str, sha256: str) -> str | No
     return next((str(file["url"]) for file in files if file.get("hashes", {}).get("sha256") == sha256), None)
 
 
-def list_wheels(http: Http, index_url: str, project: str) -> dict[Version, list[ListedWheel]]:
-    """The final releases that have wheels for CPython on Linux x86-64, oldest first."""
+def list_wheels(
+    http: Http, index_url: str, project: str, platform: Platform = AMD64
+) -> dict[Version, list[ListedWheel]]:
+    """The final releases that have wheels for CPython on this platform, oldest first."""
     releases: dict[Version, list[ListedWheel]] = {}
     for file in _files(http, index_url, project):
         try:
             _, version, _, tags = parse_wheel_filename(file["filename"])
         except InvalidWheelFilename:
             continue
-        tag, glibc = next(iter(tags)), wheel_glibc(file["filename"])
+        tag, glibc = next(iter(tags)), wheel_glibc(file["filename"], platform)
         exact = re.fullmatch(r"cp3(\d+)m?", tag.abi)
         if glibc and (exact or tag.abi in ("none", "abi3")) and not (version.is_prerelease or version.local):
             wheel = ListedWheel(

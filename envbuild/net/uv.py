@@ -21,16 +21,17 @@ from packaging.utils import parse_wheel_filename
 from uv import find_uv_bin
 
 from envbuild.catalog.model import PYPI, Index
+from envbuild.catalog.platform import AMD64, Platform
 from envbuild.errors import MachineError, redact
-from envbuild.files import config_home, tomllib
 from envbuild.net.http import Http
 from envbuild.net.pip_settings import read_pip_settings
 from envbuild.net.search_path import SearchPath, search_path
 from envbuild.solver.demands import PackageIndex
-from envbuild.versions import Ver, dotted
+from envbuild.util.files import config_home, tomllib
+from envbuild.util.versions import Ver, dotted
 
 # The glibc minors for which uv has a --python-platform.
-_PLATFORMS = (17, 28, *range(31, 41))
+_GLIBC_MINORS = (17, 28, *range(31, 41))
 _LEGACY_TAGS = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
 
@@ -54,7 +55,7 @@ class Wheel:
 
 
 @dataclass(frozen=True)
-class Question:
+class WheelQuestion:
     requirements: Sequence[str]
     python: Ver
     glibc: Ver
@@ -66,6 +67,7 @@ class Question:
     excludes: Sequence[str] = ()
     project_indexes: tuple[PackageIndex, ...] = ()  # to search beside those of the user's settings
     origins: Mapping[str, PackageIndex] = field(default_factory=dict)  # the one index of each of these packages
+    platform: Platform = AMD64
     refresh: bool = False  # ask the indexes again, whatever uv remembers of them
 
 
@@ -142,7 +144,7 @@ class Uv:
         """A uv index of the same name stands in for a framework's own."""
         return self.named_indexes.get(index.name, index.url)
 
-    def resolve(self, question: Question) -> dict[str, list[Wheel]]:
+    def resolve(self, question: WheelQuestion) -> dict[str, list[Wheel]]:
         """Each package's usable wheels, best first."""
         with tempfile.TemporaryDirectory(prefix="envbuild-") as scratch:
             output = Path(scratch, "pylock.toml")
@@ -156,10 +158,10 @@ class Uv:
                     "uv can't resolve packages", report, "check the network, and your uv and pip settings"
                 )
             packages = tomllib.loads(output.read_text(encoding="utf-8")).get("packages", [])
-        rank = {tag: place for place, tag in enumerate(_image_tags(question.python, question.glibc))}
+        rank = {tag: place for place, tag in enumerate(_image_tags(question.python, question.glibc, question.platform))}
         return {package["name"]: self._wheels(package, rank, question, output.parent) for package in packages}
 
-    def _arguments(self, question: Question, scratch: Path) -> list[str]:
+    def _arguments(self, question: WheelQuestion, scratch: Path) -> list[str]:
         project: dict[str, Any] = {
             "project": {"name": "envbuild-cell", "version": "0", "dependencies": list(question.requirements)}
         }
@@ -170,9 +172,13 @@ class Uv:
             earlier = {"lock-version": "1.0", "created-by": "envbuild", "packages": packages}
             (scratch / "pylock.toml").write_text(tomli_w.dumps(earlier), encoding="utf-8")
         # Where uv knows no such glibc, take the next one up, and _wheels drops the files that are too new.
-        platform = next((minor for minor in _PLATFORMS if (2, minor) >= question.glibc), _PLATFORMS[-1])
+        glibc_minor = next((minor for minor in _GLIBC_MINORS if (2, minor) >= question.glibc), _GLIBC_MINORS[-1])
         arguments = [str(scratch / "pyproject.toml"), "--only-binary", ":all:", "--python-version"]
-        arguments += [dotted(question.python), "--python-platform", f"x86_64-manylinux_2_{platform}"]
+        arguments += [
+            dotted(question.python),
+            "--python-platform",
+            f"{question.platform.machine}-manylinux_2_{glibc_minor}",
+        ]
         for option in ("constraints", "overrides", "excludes"):
             if lines := getattr(question, option):
                 (scratch / f"{option}.txt").write_text("\n".join(lines), encoding="utf-8")
@@ -184,7 +190,7 @@ class Uv:
         }
         return [*arguments, *(flag for flag, is_set in flags.items() if is_set)]
 
-    def origins_of(self, question: Question) -> dict[str, PackageIndex]:
+    def origins_of(self, question: WheelQuestion) -> dict[str, PackageIndex]:
         """Return the one index of each package that has one. The user's choice beats the framework's own index."""
         origins = {}
         if own := question.index:
@@ -192,7 +198,7 @@ class Uv:
             self._remember(own.name, self.address(own))
         return origins | {name: self.mirrored(index) for name, index in question.origins.items()}
 
-    def _sources(self, question: Question) -> dict[str, Any]:
+    def _sources(self, question: WheelQuestion) -> dict[str, Any]:
         """Return the tables of a pyproject.toml that tie each package to its origin."""
         origins = self.origins_of(question)
         names = {index: index.name or f"envbuild-{number}" for number, index in enumerate(origins.values())}
@@ -203,7 +209,7 @@ class Uv:
         return {"index": tables, "sources": {package: {"index": names[index]} for package, index in origins.items()}}
 
     def _wheels(
-        self, package: Mapping[str, Any], rank: Mapping[tags.Tag, int], question: Question, scratch: Path
+        self, package: Mapping[str, Any], rank: Mapping[tags.Tag, int], question: WheelQuestion, scratch: Path
     ) -> list[Wheel]:
         ranked = []
         for file in package.get("wheels", ()):
@@ -222,7 +228,7 @@ class Uv:
             )
         return [entry[3] for entry in sorted(ranked, key=lambda entry: entry[:3], reverse=True)]
 
-    def _index_name(self, project: str, url: str, question: Question) -> str:
+    def _index_name(self, project: str, url: str, question: WheelQuestion) -> str:
         """Return the name under which the lock notes a file's index. One with no name counts as a mirror of PyPI."""
         origin = self.origins_of(question).get(project)
         if origin and origin.name:
@@ -239,13 +245,13 @@ def _indexes_in_environment() -> dict[str, str]:
     return dict(re.findall(r"(?:^|\s)([\w.-]+)=(\S+)", listed))
 
 
-def _image_tags(python: Ver, glibc: Ver) -> Iterable[tags.Tag]:
+def _image_tags(python: Ver, glibc: Ver, platform: Platform) -> Iterable[tags.Tag]:
     platforms = []
     for minor in range(glibc[1], 4, -1):
-        platforms.append(f"manylinux_2_{minor}_x86_64")
+        platforms.append(f"manylinux_2_{minor}_{platform.machine}")
         if minor in _LEGACY_TAGS:
-            platforms.append(f"{_LEGACY_TAGS[minor]}_x86_64")
-    platforms.append("linux_x86_64")
+            platforms.append(f"{_LEGACY_TAGS[minor]}_{platform.machine}")
+    platforms.append(f"linux_{platform.machine}")
     interpreter = f"cp{python[0]}{python[1]}"
     yield from tags.cpython_tags(python[:2], [interpreter + ("m" if python[:2] < (3, 8) else "")], platforms)
     yield from tags.compatible_tags(python[:2], interpreter, platforms)

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from envbuild.files import MOST_IN_MEMORY, MOST_UNPACKED, human_size
 from envbuild.net.http import Http, TransientError
+from envbuild.util.files import MOST_IN_MEMORY, MOST_UNPACKED, human_size
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer

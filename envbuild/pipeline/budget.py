@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from envbuild.files import cache_dir, fingerprint, read_record, write_record
 from envbuild.images.builder import Builder, find_cell_blueprint
 from envbuild.images.layers import layers_folder
 from envbuild.images.packages import package_layers
+from envbuild.lock.downloads.fetcher import Fetcher
 from envbuild.lock.file import LockedFile
-from envbuild.net.fetch import Fetcher
 from envbuild.solver.model import Cell
+from envbuild.util.cache import cache_dir
+from envbuild.util.files import fingerprint, read_record, write_record
 
 
 class Budget:

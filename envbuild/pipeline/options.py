@@ -1,4 +1,4 @@
-"""What a run of the main job is asked to do."""
+"""What one invocation of the main job is asked to do."""
 
 from __future__ import annotations
 
@@ -7,15 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from envbuild.images.builder import REPOSITORY
-from envbuild.records import Level
+from envbuild.results.cell import Level
 
 
-@dataclass(frozen=True)
-class Options:
+@dataclass(frozen=True, kw_only=True)
+class BuildOptions:
+    """The options of `matrix --build`. A gate and a bisect use some of them."""
+
     device: str = "auto"
     gpus: str | None = None
     results: Path | None = None
     locked: bool = False
+    offline: bool = False
     rerun: bool = False
     stage: str | None = None  # a repository to push the images to
     source: str | None = None  # a repository to take them from, in place of building
@@ -24,16 +27,16 @@ class Options:
     key: str | None = None
     smoke: bool = True
     jobs: int | None = None
-    budget: int | None = None  # bytes that the run may add to the disk
+    budget: int | None = None  # bytes that the job may add to the disk
     repository: str = REPOSITORY  # the images' name in the engine
     first: bool = False  # try the newest cells in turn, and stop at one that passes
-    on_cluster: bool = False  # test on Kubernetes, and not on the engine
+    runner: str = "docker"
     namespace: str | None = None
     in_flight: int | None = None
     targets: tuple[str, ...] = ()  # the only ones that a cluster tests
 
     @property
     def at_once(self) -> int:
-        """More than four builds wait for the disk, and each holds a wheel's file list in memory."""
+        """How many builds run at once. More than four wait for the disk, and each holds a wheel's file list."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         return self.jobs or min(4, cores or 1)

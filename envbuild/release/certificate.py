@@ -9,10 +9,10 @@ from urllib.parse import quote
 from pydantic import ValidationError
 
 from envbuild import __version__
+from envbuild.catalog.model import CONDA
 from envbuild.errors import EnvbuildError
-from envbuild.lock.file import CONDA
 from envbuild.net.registry import Manifest
-from envbuild.records import Level, Row, StoredFile, StoredSource, reaches
+from envbuild.results.cell import CellResult, Level, StoredFile, StoredSource, reaches
 
 FORMAT = 1
 IN_TOTO = "application/vnd.in-toto+json"
@@ -27,10 +27,10 @@ class RefusedError(EnvbuildError):
     """An image is not what its name says, or can't be shown to be."""
 
 
-def predicate(row: Row, level: Level) -> dict[str, Any]:
+def predicate(row: CellResult, level: Level) -> dict[str, Any]:
     """Only the runs that passed, and nothing of the machines' folders."""
     runs = tuple(run.model_copy(update={"log": None}) for run in row.passes("verified"))
-    left_out = {"image", "staged", "reasons", "outdated_runs"}
+    left_out = {"image", "staged", "reasons", "outdated_runs", "support"}
     cell = row.model_copy(update={"runs": runs}).model_dump(mode="json", exclude=left_out)
     return {"format": FORMAT, "envbuild": __version__, "level": level, "config_digest": row.config_digest, "cell": cell}
 
@@ -40,7 +40,7 @@ def statement(repository: str, digest: str, body: dict[str, Any], kind: str = PR
     return {"_type": "https://in-toto.io/Statement/v1", "subject": subject, "predicateType": kind, "predicate": body}
 
 
-def read_certificate(content: bytes, image: Manifest) -> Row:
+def read_certificate(content: bytes, image: Manifest) -> CellResult:
     """The certificate's cell, if it is about this very image. Its status is derived again from its checks."""
     try:
         document = json.loads(content)
@@ -48,7 +48,7 @@ def read_certificate(content: bytes, image: Manifest) -> Row:
         if document["predicateType"] != PREDICATE_TYPE or body["format"] != FORMAT:
             raise RefusedError("its certificate has a format that this envbuild doesn't know", hint="upgrade envbuild")
         subjects = {f"sha256:{subject['digest']['sha256']}" for subject in document["subject"]}
-        row = Row.model_validate(body["cell"])
+        row = CellResult.model_validate(body["cell"])
     except (ValidationError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise RefusedError("its certificate is damaged or gone", str(error).partition("\n")[0]) from None
     if image.digest not in subjects or {run.config_digest for run in row.runs} != {image.config_digest}:
@@ -58,7 +58,7 @@ def read_certificate(content: bytes, image: Manifest) -> Row:
     return row
 
 
-def sbom(row: Row) -> dict[str, Any]:
+def sbom(row: CellResult) -> dict[str, Any]:
     """CycloneDX. It lists what the lock holds, which leaves out the base's own packages."""
     assert row.lock
     image = {"type": "container", "name": row.id, "version": row.config_digest, "bom-ref": "image"}

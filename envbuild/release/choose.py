@@ -7,17 +7,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from envbuild.catalog import Catalog, frameworks
+from envbuild.catalog.platform import AMD64
 from envbuild.errors import EnvbuildError, InputError, first_few
-from envbuild.records import Level, Row, selects
 from envbuild.release.certificate import RefusedError
 from envbuild.release.repository import Published, Repository
-from envbuild.release.tags import Listed
+from envbuild.release.tags import ParsedTag
+from envbuild.results.cell import CellResult, Level, selects
 from envbuild.solver.machine import bare_cell
 from envbuild.solver.model import Reason, Request, Target
 from envbuild.solver.search import Context, Solver
 from envbuild.solver.selector import MACHINE_AXES, Selector
 from envbuild.solver.spec import parse_framework
-from envbuild.versions import AUTO, dotted, ver
+from envbuild.util.versions import AUTO, dotted, ver
 
 
 class Machine:
@@ -30,9 +31,9 @@ class Machine:
         catalog, targets = Catalog(), (self.target,) if self.target else ()
         return [Solver(catalog, Context(targets, pypi_only=only, for_images=False)) for only in (False, True)]
 
-    def objections(self, listed: Listed) -> list[Reason]:
+    def objections(self, listed: ParsedTag) -> list[Reason]:
         if self.target and self.target.gpu and self.target.gpu.arm:
-            message = f"it is for x86-64, and the {self.target.gpu.name} is in an Arm host"
+            message = f"it is for {AMD64.title}, and the {self.target.gpu.name} is in an Arm host"
             return [Reason("gpu-host", "gpu", message, self.target.gpu.source)]
         if self.target is None or listed.cuda is None:
             return []
@@ -45,7 +46,7 @@ class Machine:
         usual = [reason for reason in self._solvers[0].solve(request).reasons if reason.axis in MACHINE_AXES]
         return usual if usual and self._solvers[1].solve(request).reasons else []
 
-    def lacks_kernels(self, row: Row) -> str | None:
+    def lacks_kernels(self, row: CellResult) -> str | None:
         """By what was true of the very build when it was published."""
         if self.target and (gpu := self.target.gpu):
             known = {*row.architectures, *(run.capability for run in row.passes("certified"))}
@@ -59,7 +60,7 @@ _spec = functools.cache(parse_framework)
 
 
 @dataclass
-class Search:
+class ImageSearch:
     repository: Repository
     level: Level
     wanted: Selector
@@ -69,15 +70,15 @@ class Search:
     _unfit: dict[str, str] = field(default_factory=dict)
 
     @functools.cached_property
-    def matching(self) -> list[Listed]:
+    def matching(self) -> list[ParsedTag]:
         return [listed for listed in self.repository.listing(self.level) if self._is_wanted(listed)]
 
-    def _is_wanted(self, listed: Listed) -> bool:
+    def _is_wanted(self, listed: ParsedTag) -> bool:
         version, cuda, cudnn, python = listed.order
         stack = version, cuda if listed.cuda else (), cudnn if listed.cudnn else None, python
         return selects(self.only, listed.id, listed.framework) and self.wanted.takes_built(listed.framework, *stack)
 
-    def _runnable(self) -> Iterator[Listed]:
+    def _runnable(self) -> Iterator[ParsedTag]:
         for listed in self.matching:
             if objections := self.machine.objections(listed):
                 self._unfit[listed.id] = objections[0].message

@@ -5,35 +5,47 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from envbuild.files import canonical_json
 from envbuild.net.referrers import attach
 from envbuild.net.registry import Manifest, Reference, Registry
-from envbuild.net.store import Store
-from envbuild.progress import Progress
-from envbuild.records import LEVELS, Level, Row, reaches
 from envbuild.release.certificate import CERTIFICATE, IN_TOTO, SBOM, RefusedError, predicate, sbom, statement
 from envbuild.release.cosign import Cosign
 from envbuild.release.repository import Published, Repository, RevokedError
 from envbuild.release.revoke import move_tags_back
 from envbuild.release.tags import immutable_tag, moving_tags, objection
 from envbuild.release.upload import Uploader
+from envbuild.results.cell import LEVELS, CellResult, Level, reaches
+from envbuild.util.files import canonical_json
 
 
 @dataclass
-class Entry:
-    row: Row
+class PublishOutcome:
+    row: CellResult
     published: Published | None = None
     refusal: RefusedError | None = None
     tags: list[str] = field(default_factory=list)  # the moving ones that point to it
     held: dict[str, str] = field(default_factory=dict)  # those that don't, with the reason
 
+    def json(self) -> dict[str, Any]:
+        """Return the cell's entry in `publish --json`."""
+        published = self.published
+        refusal = "; ".join(filter(None, [str(self.refusal), self.refusal.hint])) if self.refusal else None
+        return {
+            "id": self.row.id,
+            "config_digest": self.row.config_digest,
+            "reference": published.reference if published else None,
+            "tags": [published.tag, *self.tags] if published else [],
+            "held": self.held,
+            "refused": refusal,
+        }
 
-def _failed_checks(row: Row) -> str:
+
+def _failed_checks(row: CellResult) -> str:
     return ", ".join(dict.fromkeys(check.name for run in row.runs for check in run.failures))
 
 
-def check_evidence(row: Row, level: Level) -> None:
+def check_evidence(row: CellResult, level: Level) -> None:
     if row.status == "failed":
         raise RefusedError("it failed", _failed_checks(row))
     if row.status == "error":
@@ -53,26 +65,22 @@ def check_evidence(row: Row, level: Level) -> None:
 
 
 class Publisher:
-    def __init__(
-        self,
-        repository: Repository,
-        level: Level,
-        cosign: Cosign | None,
-        progress: Progress,
-        store: Store | None = None,
-    ) -> None:
-        self.repository, self.registry = repository, repository.registry
-        self.level, self.cosign, self.progress = level, cosign, progress
-        self.uploader = Uploader(self.registry, store or Store(self.registry.http), progress)
+    def __init__(self, repository: Repository, level: Level, cosign: Cosign | None, uploader: Uploader) -> None:
+        self.repository = repository
+        self.registry = repository.registry
+        self.level = level
+        self.cosign = cosign
+        self.uploader = uploader
+        self.progress = uploader.progress
 
-    def publish(self, rows: Sequence[Row], barred: Mapping[str, str]) -> list[Entry]:
+    def publish(self, rows: Sequence[CellResult], barred: Mapping[str, str]) -> list[PublishOutcome]:
         """A refusal stops one cell. A fault of the machine stops it all, before any moving tag has moved.
 
         `barred` has what a gate held against a cell that passed its own checks.
         """
         if self.cosign:
             self.cosign.check_private_key()
-        entries = list(map(Entry, rows))
+        entries = list(map(PublishOutcome, rows))
         failed = {row.id: row for row in rows if row.status == "failed"}
         for entry in entries:
             try:
@@ -94,7 +102,7 @@ class Publisher:
                 self._undo_if_revoked(entry, entry.published)
         return entries
 
-    def _undo_if_revoked(self, entry: Entry, published: Published) -> None:
+    def _undo_if_revoked(self, entry: PublishOutcome, published: Published) -> None:
         """Take the tags off an image that was revoked while it was being published.
 
         A revocation is written before its tags are read, and here the tags are written before it is read.
@@ -107,7 +115,7 @@ class Publisher:
             entry.published, entry.refusal = None, refusal
             entry.tags, entry.held = [], {}
 
-    def _still_published(self, row: Row) -> str:
+    def _still_published(self, row: CellResult) -> str:
         try:
             tag = self.repository.examine(immutable_tag(row, self.level), self.level).tag
         except RefusedError:
@@ -116,7 +124,7 @@ class Publisher:
             f"this image is still published; withdraw it with `envbuild revoke {self.registry.name}:{tag} --reason ...`"
         )
 
-    def put(self, row: Row) -> Published:
+    def put(self, row: CellResult) -> Published:
         """All but the moving tags."""
         check_evidence(row, self.level)
         tag, earlier = immutable_tag(row, self.level), {}
@@ -137,7 +145,7 @@ class Publisher:
         attach(self.registry, manifest, CERTIFICATE, IN_TOTO, certificate)
         return self.repository.examine(tag, self.level)
 
-    def _upload(self, row: Row, tag: str) -> Manifest:
+    def _upload(self, row: CellResult, tag: str) -> Manifest:
         assert row.config_digest
         if row.staged:
             source = Registry(self.registry.http, staged := Reference.parse(row.staged))
@@ -149,7 +157,7 @@ class Publisher:
                 return manifest
         return self.uploader.push(row.id, row.config_digest, row.image, tag)
 
-    def _move_tags(self, entry: Entry, published: Published) -> None:
+    def _move_tags(self, entry: PublishOutcome, published: Published) -> None:
         evidence = published.row.model_copy(update={"targets": entry.row.targets})
         for tag in moving_tags(entry.row, self.level):
             holder = None

@@ -14,7 +14,6 @@ from envbuild.errors import InputError
 from envbuild.net.http import Http
 from envbuild.net.referrers import read_attached, referrers
 from envbuild.net.registry import Descriptor, Manifest, Reference, Registry
-from envbuild.records import Level, Row, extras_order, merge, reaches
 from envbuild.release.certificate import (
     CERTIFICATE,
     PREDICATE_TYPE,
@@ -24,7 +23,9 @@ from envbuild.release.certificate import (
     read_certificate,
 )
 from envbuild.release.cosign import Cosign, signature_tag
-from envbuild.release.tags import Listed, at_level, immutable_tag, level_of, moving_tags, parse_tag, revocation_tag
+from envbuild.release.tags import ParsedTag, at_level, immutable_tag, level_of, moving_tags, parse_tag, revocation_tag
+from envbuild.results.cell import CellResult, Level, merge, reaches
+from envbuild.solver.cell_id import extras_order
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Published:
 
     repository: str
     manifest: Manifest
-    row: Row
+    row: CellResult
     level: Level
     signature: Literal["checked", "unchecked", "none"]
 
@@ -47,7 +48,7 @@ class Published:
 
     def json(self) -> dict[str, Any]:
         about = {"reference": self.reference, "tag": self.tag, "level": self.level, "signature": self.signature}
-        return {**about, "config_digest": self.row.config_digest, "cell": self.row.model_dump(mode="json")}
+        return {**about, "config_digest": self.row.config_digest, "cell": self.row.evidence_document()}
 
 
 class RevokedError(RefusedError):
@@ -55,19 +56,19 @@ class RevokedError(RefusedError):
 
 
 class Repository:
-    def __init__(self, name: str, key: str | None = None, http: Http | None = None) -> None:
+    def __init__(self, name: str, http: Http, key: str | None = None) -> None:
         """With a key, only what it has signed counts as evidence."""
         reference = Reference.parse(name)
         if reference.tag or reference.digest:
             raise InputError(f"{name} names an image", hint=f"give the repository alone: {reference.name}")
-        self.name, self.registry = reference.name, Registry(http or Http(), reference)
+        self.name, self.registry = reference.name, Registry(http, reference)
         self.cosign = Cosign(key) if key else None
 
     @functools.cached_property
     def tags(self) -> list[str]:
         return self.registry.tags()
 
-    def listing(self, level: Level) -> list[Listed]:
+    def listing(self, level: Level) -> list[ParsedTag]:
         """The immutable tags, newest release first."""
         found = [listed for tag in self.tags if level_of(tag) == level and (listed := parse_tag(tag))]
         return sorted(found, key=lambda listed: (listed.order, extras_order(listed.id), listed.id), reverse=True)
@@ -118,7 +119,9 @@ class Repository:
             return dict(json.loads(read_attached(self.registry, referrer))["predicate"])
         return {}
 
-    def valid(self, listing: Iterable[Listed], level: Level, refused: dict[str, RefusedError]) -> Iterator[Published]:
+    def valid(
+        self, listing: Iterable[ParsedTag], level: Level, refused: dict[str, RefusedError]
+    ) -> Iterator[Published]:
         """One build of each cell, examined only when it is asked for: the one under the cell's id, else the latest."""
         for cell_id, builds in groupby(listing, lambda listed: listed.id):
             found = []
@@ -132,7 +135,7 @@ class Repository:
                 yield max(found, key=lambda it: (it.manifest == current, it.row.finished))
 
 
-def evidence_in(documents: Iterable[bytes], image: Manifest) -> Row:
+def evidence_in(documents: Iterable[bytes], image: Manifest) -> CellResult:
     """Passes add up. The targets are those of the latest certificate, since a matrix may drop one."""
     rows, refusals = [], []
     for document in documents:

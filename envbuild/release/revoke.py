@@ -5,12 +5,10 @@ from __future__ import annotations
 import gzip
 from typing import NamedTuple
 
+from envbuild.catalog.platform import AMD64
 from envbuild.errors import EnvbuildError
-from envbuild.files import canonical_json
-from envbuild.images.tar import archive
 from envbuild.net.referrers import attach, read_attached, referrers
 from envbuild.net.registry import MANIFEST, Manifest, Registry, digest_of
-from envbuild.records import LEVELS, Level, Row
 from envbuild.release.certificate import (
     CERTIFICATE,
     FORMAT,
@@ -22,6 +20,9 @@ from envbuild.release.certificate import (
 )
 from envbuild.release.repository import Published, Repository, evidence_in
 from envbuild.release.tags import immutable_tag, level_of, lost_architectures, moving_tags, revocation_tag
+from envbuild.results.cell import LEVELS, CellResult, Level
+from envbuild.util.files import canonical_json
+from envbuild.util.tar import archive
 
 _MOST_MOVES = 5
 
@@ -29,7 +30,7 @@ _MOST_MOVES = 5
 class Revoked(NamedTuple):
     """What a revocation did."""
 
-    row: Row
+    row: CellResult
     moved: dict[str, str | None]  # each moving tag, and the immutable tag that it now follows, if any
     is_repeat: bool  # the same command had been run before
 
@@ -48,7 +49,7 @@ def revoke(repository: Repository, name: str, reason: str) -> Revoked:
     return Revoked(row, move_tags_back(repository, row), is_repeat=earlier is not None)
 
 
-def _attach_revocation(repository: Repository, row: Row, image: Manifest, name: str, reason: str) -> None:
+def _attach_revocation(repository: Repository, row: CellResult, image: Manifest, name: str, reason: str) -> None:
     """The revocation notes where the named tag is about to go, so that a repeat of the command can be told."""
     assert image.config_digest
     registry, level = repository.registry, level_of(name)
@@ -62,7 +63,7 @@ def _attach_revocation(repository: Repository, row: Row, image: Manifest, name: 
         registry.put_manifest(revocation_tag(image.config_digest), artifact)
 
 
-def move_tags_back(repository: Repository, revoked: Row) -> dict[str, str | None]:
+def move_tags_back(repository: Repository, revoked: CellResult) -> dict[str, str | None]:
     """Move each of a cell's moving tags off any revoked image, and return where each went."""
     registry = repository.registry
     moved: dict[str, str | None] = {}
@@ -101,7 +102,7 @@ def _revoked_before(repository: Repository, name: str, reason: str, holder: Mani
     return next(iter(found), None)
 
 
-def _cell_of(registry: Registry, image: Manifest) -> Row:
+def _cell_of(registry: Registry, image: Manifest) -> CellResult:
     """An image that is revoked already has one too, so that an interrupted revocation can be finished."""
     listed = [row for row in referrers(registry, image.digest) if row.get("artifactType") == CERTIFICATE]
     try:
@@ -110,7 +111,7 @@ def _cell_of(registry: Registry, image: Manifest) -> Row:
         raise EnvbuildError(f"{registry.name}@{image.digest} has no certificate to withdraw", str(error)) from None
 
 
-def _heir(repository: Repository, revoked: Row, tag: str, level: Level) -> Published | None:
+def _heir(repository: Repository, revoked: CellResult, tag: str, level: Level) -> Published | None:
     """A newer image that was kept from the tag for an architecture that it lacks is still kept from it."""
     others = [listed for listed in repository.listing(level) if listed.tag != immutable_tag(revoked, level)]
     listing = [listed for listed in others if tag in moving_tags(listed, level)]
@@ -125,7 +126,7 @@ def _tombstone(registry: Registry, reason: str) -> Manifest:
     """Few registries can delete a tag, so one with no heir gets an empty image whose failure to start says why."""
     layer = b"".join(archive([]))
     config = {
-        "architecture": "amd64",
+        "architecture": AMD64.oci,
         "os": "linux",
         "config": {"Entrypoint": ["/this-image-was-revoked"]},
         "rootfs": {"type": "layers", "diff_ids": [digest_of(layer)]},

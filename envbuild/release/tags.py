@@ -7,15 +7,13 @@ from dataclasses import dataclass
 
 from packaging.version import InvalidVersion, Version
 
-from envbuild.records import Level, Order, Row, order_of
-from envbuild.versions import ver
+from envbuild.results.cell import CellResult, Level, Order, order_of
+from envbuild.solver.cell_id import CELL_ID_PATTERN
+from envbuild.util.text import short_digest
+from envbuild.util.versions import ver
 
 _VERIFIED = "-verified"
-_NUMBER = r"\d+(?:\.\d+)*"
-_IMMUTABLE = re.compile(
-    rf"(?P<id>(?P<framework>[a-z]+)(?P<version>\d[a-z0-9.]*)(?:_cu(?P<variant>\d+))?(?:-cu(?P<cuda>{_NUMBER}))?"
-    rf"(?:-cudnn(?P<cudnn>{_NUMBER}))?-py(?P<python>{_NUMBER})(?:-[\w.]+)*?)-[0-9a-f]{{12}}(?:{_VERIFIED})?"
-)
+_IMMUTABLE = re.compile(rf"(?P<id>{CELL_ID_PATTERN})-[0-9a-f]{{12}}(?:{_VERIFIED})?")
 
 
 def level_of(tag: str) -> Level:
@@ -26,8 +24,8 @@ def at_level(tag: str, level: Level) -> str:
     return tag + _VERIFIED * (level == "verified")
 
 
-def immutable_tag(row: Row, level: Level) -> str:
-    return at_level(f"{row.id}-{(row.config_digest or '')[7:19]}", level)
+def immutable_tag(row: CellResult, level: Level) -> str:
+    return at_level(f"{row.id}-{short_digest(row.config_digest or '')}", level)
 
 
 def revocation_tag(config_digest: str) -> str:
@@ -44,7 +42,7 @@ def staged_tag(cell_id: str, recipe: str) -> str:
 
 
 @dataclass(frozen=True)
-class Listed:
+class ParsedTag:
     """What an immutable tag says by itself."""
 
     tag: str
@@ -61,17 +59,17 @@ class Listed:
         return order_of(self.version, self.cuda, self.cudnn, self.python)
 
 
-def parse_tag(tag: str) -> Listed | None:
+def parse_tag(tag: str) -> ParsedTag | None:
     if (found := _IMMUTABLE.fullmatch(tag)) is None:
         return None
     try:
         Version(found["version"])
     except InvalidVersion:
         return None
-    return Listed(tag, **found.groupdict())
+    return ParsedTag(tag, **found.groupdict())
 
 
-def moving_tags(cell: Row | Listed, level: Level) -> list[str]:
+def moving_tags(cell: CellResult | ParsedTag, level: Level) -> list[str]:
     """A cell with an unusual build, extra axes or no CUDA has its id alone."""
     name, (version, cuda, _, python) = cell.framework, cell.order
     series, tags = f"{name}{version.major}.{version.minor}-cu{cuda[0]}", [cell.id]
@@ -80,17 +78,17 @@ def moving_tags(cell: Row | Listed, level: Level) -> list[str]:
     return [at_level(tag, level) for tag in tags[: 1 if version.is_prerelease else None]]
 
 
-def lost_architectures(old: Row, new: Row, level: Level) -> list[str]:
+def lost_architectures(old: CellResult, new: CellResult, level: Level) -> list[str]:
     """Those that the old image can run on and the new can't, or that only the old one was certified on."""
 
-    def tested(row: Row) -> set[str]:
+    def tested(row: CellResult) -> set[str]:
         return {run.capability for run in row.passes("certified") if run.capability and level == "certified"}
 
     lost = set(old.architectures) - {*new.architectures, *tested(new)} | tested(old) - tested(new)
     return sorted(lost, key=ver)
 
 
-def objection(holder: Row | None, row: Row, level: Level) -> str | None:
+def objection(holder: CellResult | None, row: CellResult, level: Level) -> str | None:
     """Why a moving tag may not go from its holder to this image."""
     if untested := row.untested(level):
         return f"{row.id} has not passed on {'; '.join(untested)} yet"
@@ -105,5 +103,5 @@ def objection(holder: Row | None, row: Row, level: Level) -> str | None:
     return None
 
 
-def _first_run(row: Row) -> str:
+def _first_run(row: CellResult) -> str:
     return min((run.finished or "" for run in row.runs), default="")

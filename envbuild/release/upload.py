@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 
 from envbuild.engine import Engine
 from envbuild.errors import MachineError
-from envbuild.files import canonical_json, human_size
 from envbuild.images.blueprint import Blueprint, find_blueprint
 from envbuild.images.layers import Layer
+from envbuild.lock.downloads.cache import Store
 from envbuild.net.registry import CONFIG, LAYER, MANIFEST, Descriptor, Manifest, Registry
-from envbuild.net.store import Store
-from envbuild.progress import Advance, Progress
-from envbuild.turns import Turns
+from envbuild.util.files import canonical_json, human_size
+from envbuild.util.locks import KeyedLock
+from envbuild.util.pools import thread_pool
+from envbuild.util.progress import Advance, Progress
 
 AT_ONCE = 3
 
 
 class Uploader:
-    def __init__(self, registry: Registry, store: Store, progress: Progress) -> None:
+    def __init__(self, registry: Registry, store: Store, progress: Progress, engine: Callable[[], Engine]) -> None:
+        """`engine` is called only if the cache has lost a part of an image."""
+        self._engine = engine
         self.registry, self.store, self.progress = registry, store, progress
-        self._turns = Turns()
+        self._turns = KeyedLock()
         self._there: set[str] = set()
 
     def push(self, cell_id: str, config_digest: str, image: str | None, tag: str) -> Manifest:
@@ -43,7 +45,7 @@ class Uploader:
         missing = [(layer, blob) for layer, blob in blobs if not self._has(blob)]
         if not all(layer.is_at_hand(self.store) for layer, _ in missing):
             return False
-        size, pool = sum(blob["size"] for _, blob in missing), ThreadPoolExecutor(AT_ONCE)
+        size, pool = sum(blob["size"] for _, blob in missing), thread_pool(AT_ONCE)
         try:
             with self.progress.step(f"push {cell_id} (up to {human_size(size)} new)", size) as advance:
                 for sending in [pool.submit(self._send, layer, blob, advance) for layer, blob in missing]:
@@ -73,7 +75,7 @@ class Uploader:
             self._there.add(blob["digest"])
 
     def _through_engine(self, cell_id: str, config_digest: str, name: str | None, tag: str) -> None:
-        engine = Engine()
+        engine = self._engine()
         image = engine.image(name) if name else None
         if image is None or engine.config_digest(image) != config_digest:
             why = f"no cache, engine or staging repository here has {config_digest}, and a rebuild is untested"

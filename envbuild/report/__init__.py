@@ -6,14 +6,15 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from envbuild.evidence import Run, Status
-from envbuild.history import is_at_least_as_strong
-from envbuild.records import Row
-from envbuild.versions import ver
+from envbuild.results.cell import CellResult
+from envbuild.results.history import is_at_least_as_strong
+from envbuild.results.run import Run, Status
+from envbuild.solver.cell_id import framework_title
+from envbuild.util.versions import ver
 
 LABELS: dict[Status, str] = {
     "certified": "PASS (GPU)",
-    "verified": "CPU ONLY",
+    "verified": "verified (CPU)",
     "failed": "FAIL",
     "error": "ERROR",
     "planned": "planned",
@@ -70,14 +71,13 @@ def axes_text(axes: Mapping[str, str | None]) -> str:
 class Grid:
     headings: list[str]
     pythons: list[str]
-    lines: dict[tuple[str, ...], dict[str, Row]]  # by what the headings name, and then by Python
+    lines: dict[tuple[str, ...], dict[str, CellResult]]  # by what the headings name, and then by Python
 
     @classmethod
-    def of(cls, rows: Sequence[Row]) -> Grid:
-        lines: dict[tuple[str, ...], dict[str, Row]] = {}
+    def of(cls, rows: Sequence[CellResult]) -> Grid:
+        lines: dict[tuple[str, ...], dict[str, CellResult]] = {}
         headings = ["Framework", "CUDA", "cuDNN", *["With"] * any(row.axes for row in rows)]
         for row in rows:
-            release = row.id.partition("-")[0].removeprefix(row.framework).replace("_cu", "+cu")
-            key = f"{row.framework} {release}".strip(), row.cuda or "-", row.cudnn or "-", axes_text(row.axes) or "-"
+            key = framework_title(row.id, row.framework), row.cuda or "-", row.cudnn or "-", axes_text(row.axes) or "-"
             lines.setdefault(key[: len(headings)], {})[row.python or ""] = row
         return cls(headings, sorted({row.python or "" for row in rows}, key=lambda text: ver(text or "99")), lines)

@@ -6,10 +6,10 @@ import re
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
-from envbuild.evidence import Run
-from envbuild.gate.document import GateReport
-from envbuild.records import Row
 from envbuild.report import where
+from envbuild.results.cell import CellResult
+from envbuild.results.gate import GateReport
+from envbuild.results.run import Run
 
 _Case = tuple[str, str | None, str, float]  # name, what went wrong, detail, seconds
 
@@ -26,7 +26,7 @@ def _cases(run: Run) -> list[_Case]:
     return cases
 
 
-def junit(rows: Sequence[Row], gates: Sequence[GateReport] = (), gaps: Sequence[str] = ()) -> str:
+def junit(rows: Sequence[CellResult], gates: Sequence[GateReport] = (), gaps: Sequence[str] = ()) -> str:
     root = ElementTree.Element("testsuites", name="envbuild")
     if gaps:
         _add_suite(root, "error", "shards", [("whole", "error", gap, 0) for gap in gaps])

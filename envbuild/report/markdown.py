@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from envbuild.gate.document import GateReport
-from envbuild.records import Row
 from envbuild.report import Grid, label_of, outdated_notes, tally, where
+from envbuild.results.cell import CellResult
+from envbuild.results.gate import GateReport
 
 
 def _text(text: str | None) -> str:
@@ -25,13 +25,13 @@ def _gate_lines(gate: GateReport) -> list[str]:
     return lines
 
 
-def markdown(rows: Sequence[Row], gates: Sequence[GateReport] = (), gaps: Sequence[str] = ()) -> str:
+def markdown(rows: Sequence[CellResult], gates: Sequence[GateReport] = (), gaps: Sequence[str] = ()) -> str:
     lines = [f"**These results are not whole:** {_text('; '.join(gaps))}.", ""] * bool(gaps)
     lines += [line for gate in gates for line in _gate_lines(gate)]
     return "\n".join([*lines, *(_cell_lines(rows) if rows or not gates else ())])
 
 
-def _cell_lines(rows: Sequence[Row]) -> list[str]:
+def _cell_lines(rows: Sequence[CellResult]) -> list[str]:
     grid = Grid.of(rows)
     table = [[*grid.headings, *(f"Python {python or 'any'}" for python in grid.pythons)]]
     table.append(["---"] * len(table[0]))

@@ -10,17 +10,19 @@ from typing import Any
 import jinja2
 
 from envbuild import __version__
-from envbuild.evidence import Run
-from envbuild.gate.document import GateReport
-from envbuild.records import Row
 from envbuild.release.tags import immutable_tag
 from envbuild.report import LABELS, Grid, label_of, outdated_notes, tally, where
+from envbuild.results.cell import CellResult
+from envbuild.results.gate import GateReport
+from envbuild.results.run import Run
 
 _FIRST = ("failed", "error", "certified", "verified", "planned", "rejected")
 
 
-def page(rows: Sequence[Row], gates: Sequence[GateReport], repository: str | None, gaps: Sequence[str] = ()) -> str:
-    def command(row: Row) -> str | None:
+def page(
+    rows: Sequence[CellResult], gates: Sequence[GateReport], repository: str | None, gaps: Sequence[str] = ()
+) -> str:
+    def command(row: CellResult) -> str | None:
         status = row.status
         if repository and (status == "certified" or status == "verified") and not row.ignored_rules:
             return f"docker pull {repository}:{immutable_tag(row, status)}"

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from envbuild.catalog.nvidia import applicable
-from envbuild.versions import Ver
+from envbuild.util.versions import Ver
 
 
 class PackageIndex(NamedTuple):

@@ -10,12 +10,12 @@ from typing import Any
 from envbuild.catalog import Catalog
 from envbuild.catalog.gpus import Gpu, find_gpu
 from envbuild.catalog.nvidia import applicable
-from envbuild.solver.image import DEFAULT_BASE, Image
+from envbuild.solver.image import DEFAULT_BASE, ImageSettings
 from envbuild.solver.model import Cell, Request, Target
-from envbuild.solver.options import Options
+from envbuild.solver.options import AxisCandidates
 from envbuild.solver.search import Context, Solver
 from envbuild.solver.spec import FrameworkSpec, parse_frameworks
-from envbuild.versions import AUTO, Ver, dotted, driver_text, parse_version
+from envbuild.util.versions import AUTO, Ver, dotted, driver_text, parse_version
 
 Change = Mapping[str, Any]
 # From the easiest thing to change to the hardest.
@@ -73,7 +73,7 @@ class Checker:
     def __init__(self, catalog: Catalog, context: Context | None = None) -> None:
         self.catalog = catalog
         self.context = replace(context or Context(), for_images=False, overrides=())
-        self._options = Options(catalog, self.context.pypi_only)
+        self._options = AxisCandidates(catalog, self.context.pypi_only)
         self._solvers: dict[object, Solver] = {}
 
     def check(self, query: Query) -> Cell:
@@ -81,7 +81,8 @@ class Checker:
         if key not in self._solvers:
             target = Target(query.gpu, query.driver, forward_compatibility=query.forward_compatibility)
             targets = (target,) if query.gpu or query.driver else ()
-            context = replace(self.context, targets=targets, image=Image(query.base, packages=query.packages))
+            image = ImageSettings(base=query.base, packages=query.packages)
+            context = replace(self.context, targets=targets, image=image)
             self._solvers[key] = Solver(self.catalog, context, self._options)
         return self._solvers[key].solve(query.request)
 

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 from envbuild.catalog import base_glibc
 from envbuild.catalog.model import Build
+from envbuild.catalog.platform import AMD64, Platform
 from envbuild.catalog.recipe import Axis, Settings
 from envbuild.solver.demands import Hashed, Origin, PackageIndex
 from envbuild.solver.variables import extended
-from envbuild.versions import Ver
+from envbuild.util.versions import Ver
 
 DEFAULT_BASE = "debian:bookworm-slim"
 PLACEHOLDER = re.compile(r"\{(version|cuda_major|cuda_minor|value)\}")
@@ -48,7 +49,8 @@ class Named(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Image:
+class ImageSettings:
+    platform: Platform = AMD64
     base: str = DEFAULT_BASE
     glibc: Ver | None = None  # None if the base is not one that the catalog knows
     packages: tuple[str, ...] = ()
@@ -88,13 +90,13 @@ class Image:
     @property
     def settings(self) -> Settings:
         """Those that are not the defaults."""
-        plain = Image()
+        plain = ImageSettings()
         return {it.name: value for it in fields(self) if (value := getattr(self, it.name)) != getattr(plain, it.name)}
 
 
-def layered(layers: Iterable[Settings]) -> Image:
+def layered(layers: Iterable[Settings]) -> ImageSettings:
     """Lists add up, and other values replace. So does a source, one of the same name."""
-    image = Image()
+    image = ImageSettings()
     for settings in layers:
         changes = dict(settings)
         for key in (*_SETS, "lasting"):

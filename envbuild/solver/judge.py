@@ -15,7 +15,7 @@ from envbuild.solver.rules import FIELDS, RULES, Rule, from_data
 from envbuild.solver.selector import DataRule
 
 __all__ = [
-    "Judge",
+    "RuleSet",
     "all_rules",
     "machine_rules",
     "recipe_rules",
@@ -48,7 +48,7 @@ class _Group(dict[Any, tuple[Reason, ...]]):
         return self[key]
 
 
-class Judge:
+class RuleSet:
     def __init__(self, catalog: Catalog, own: Sequence[DataRule], ignored: Collection[str], for_images: bool) -> None:
         rules = [rule for rule in all_rules(own) if rule.name not in ignored]
         self.reads = {rule.name: rule.reads for rule in rules}

@@ -9,7 +9,7 @@ from envbuild.catalog.model import unread_recipe
 from envbuild.solver.model import Cell, Request, Target
 from envbuild.solver.search import Context, Solver
 from envbuild.solver.spec import FrameworkSpec
-from envbuild.versions import AUTO, Ver
+from envbuild.util.versions import AUTO, Ver
 
 
 @dataclass(frozen=True)

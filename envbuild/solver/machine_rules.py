@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from envbuild.catalog import Catalog, data_file
 from envbuild.catalog.gpus import Gpu
 from envbuild.catalog.model import Build, Cuda, Cudnn
+from envbuild.catalog.platform import AMD64
 from envbuild.solver.model import Target
 from envbuild.solver.rules import Problem, rule, weakly
-from envbuild.versions import Ver, dotted, driver_text, older, ver
+from envbuild.util.versions import Ver, dotted, driver_text, older, ver
 
 
 def _named(gpu: Gpu) -> str:
@@ -192,6 +193,8 @@ def gpu_driver(catalog: Catalog, target: Target) -> Problem | None:
 def gpu_host(_: Catalog, target: Target) -> Problem | None:
     """The GPU doesn't come only with an Arm processor, which can't run envbuild's images."""
     if target.gpu and target.gpu.arm:
-        message = f"the {target.gpu.name} comes with an Arm host; this verdict and envbuild's images are for x86-64"
+        message = (
+            f"the {target.gpu.name} comes with an Arm host; this verdict and envbuild's images are for {AMD64.title}"
+        )
         return Problem(message, target.gpu.source)
     return None

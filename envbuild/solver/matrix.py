@@ -12,7 +12,7 @@ from envbuild.solver.model import Cell, Request
 from envbuild.solver.search import Solver
 from envbuild.solver.selector import Selector
 from envbuild.solver.spec import FrameworkSpec
-from envbuild.versions import AUTO, Ver, dotted, ver
+from envbuild.util.versions import AUTO, Ver, dotted, ver
 
 Choice = Mapping[str, str | None]
 

@@ -9,9 +9,10 @@ from envbuild.catalog import data_file
 from envbuild.catalog.gpus import Gpu
 from envbuild.catalog.model import Build, Cuda, Cudnn
 from envbuild.catalog.recipe import axis_word
-from envbuild.solver.image import Image
+from envbuild.solver.cell_id import format_cell_id
+from envbuild.solver.image import ImageSettings
 from envbuild.solver.spec import FrameworkSpec
-from envbuild.versions import AUTO, Ver, dotted, driver_text, ver
+from envbuild.util.versions import AUTO, Ver, dotted, driver_text, ver
 
 # A doubt would be a rejection if its facts were firm. Like the other levels after "reject", it only warns.
 Level = Literal["reject", "doubt", "warn", "unknown"]
@@ -75,7 +76,7 @@ class Stack(NamedTuple):
     cuda: Cuda
     cudnn: Cudnn | None
     python: Ver
-    image: Image
+    image: ImageSettings
 
     @property
     def builds(self) -> list[Build]:
@@ -138,9 +139,7 @@ class Cell(NamedTuple):
         name = self.framework + (release or "").replace("!", "_")
         if self.odd_build:
             name += "_cu" + "".join(map(str, self.request.spec.variant))
-        for prefix, value in (("-cu", cuda), ("-cudnn", cudnn), ("-py", python)):
-            if value:
-                name += prefix + value
+        name = format_cell_id(name, cuda, cudnn, python)
         if self.request.axes or self.request.spec.partner:
             name += "".join(f"-{axis_word(*axis)}" for axis in self.axes.items())
         return name

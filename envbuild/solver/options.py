@@ -10,10 +10,10 @@ from envbuild.catalog import Catalog
 from envbuild.catalog.builds import guess_build, on_own_index
 from envbuild.catalog.model import NO_CUDA, Build, Cuda, Cudnn
 from envbuild.solver.spec import FrameworkSpec
-from envbuild.versions import Ver, starts_with
+from envbuild.util.versions import Ver, starts_with
 
 
-class Options:
+class AxisCandidates:
     def __init__(self, catalog: Catalog, pypi_only: bool) -> None:
         self.catalog, self.pypi_only = catalog, pypi_only
         self.builds = functools.cache(self._builds)

@@ -1,4 +1,4 @@
-"""Which settings apply to a stack. Equal ones give the same Image, since the rules cache by its identity."""
+"""Which settings apply to a stack. Equal ones give the same ImageSettings, since the rules cache by its identity."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from envbuild.catalog.model import Build, Cuda, Cudnn
 from envbuild.catalog.recipe import Axis, Settings
-from envbuild.solver.image import Image, filled, has_placeholders, layered
+from envbuild.solver.image import ImageSettings, filled, has_placeholders, layered
 from envbuild.solver.selector import Selector
-from envbuild.versions import Ver
+from envbuild.util.versions import Ver
 
 Parts = tuple[Build, Cuda, Cudnn | None, Ver]
 Values = tuple[tuple[str, str], ...]
@@ -22,8 +22,8 @@ class Override:
     settings: Settings
 
 
-class Images:
-    def __init__(self, image: Image, overrides: Sequence[Override], axes: Mapping[str, Axis]) -> None:
+class SettingsByStack:
+    def __init__(self, image: ImageSettings, overrides: Sequence[Override], axes: Mapping[str, Axis]) -> None:
         self._settings, self._overrides, self._axes = image.settings, overrides, axes
         layers = [self._settings, *(override.settings for override in overrides)]
         self._fills = any(map(has_placeholders, layers))
@@ -35,7 +35,7 @@ class Images:
         self._made = functools.cache(self._make)
         self._plain = layered([self._settings])
 
-    def of(self, parts: Parts, axes: Values, partner: Build | None) -> Image:
+    def of(self, parts: Parts, axes: Values, partner: Build | None) -> ImageSettings:
         build, cuda, cudnn, python = parts
         particular = self._fills or axes or partner or build.limits
         if not (particular or self._overrides):
@@ -57,7 +57,7 @@ class Images:
         partner: Build | None,
         build: Build | None = None,
         cuda: Cuda | None = None,
-    ) -> Image:
+    ) -> ImageSettings:
         """Recipes first, so that the matrix can change them. The axes last, since the cell's id names them."""
         major, minor = (*(cuda.version if cuda else ()), 0, 0)[:2]
 

@@ -12,7 +12,7 @@ from envbuild.catalog import Catalog
 from envbuild.catalog.model import Build
 from envbuild.catalog.nvidia import SEPARATE, TOOLKIT, Need, is_exact, lower_bound, project_of
 from envbuild.solver.model import Stack
-from envbuild.versions import dotted, starts_with, ver
+from envbuild.util.versions import dotted, starts_with, ver
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from envbuild.catalog import Catalog
 from envbuild.catalog.model import Build, Cuda, Cudnn
 from envbuild.catalog.recipe import Limit
-from envbuild.solver.image import Image
+from envbuild.solver.image import ImageSettings
 from envbuild.solver.model import Target
 from envbuild.solver.rules import Problem, rule, weakly
 from envbuild.solver.supply import FIRST_NVCC, nvidia_base
-from envbuild.versions import Ver, dotted, driver_text, older, ver
+from envbuild.util.versions import Ver, dotted, driver_text, older, ver
 
 _TAG = "the base's tag"
 
@@ -48,7 +48,7 @@ def recipe_gpu(_: Catalog, build: Build, target: Target) -> Problem | None:
 
 
 @rule("recipe-axis", "framework")
-def recipe_axis(_: Catalog, build: Build, python: Ver, image: Image) -> Problem | None:
+def recipe_axis(_: Catalog, build: Build, python: Ver, image: ImageSettings) -> Problem | None:
     """The cell has each extra axis that a recipe's release names, with a value that it allows."""
     for name, conditions in build.limits.axes.items() if build.limits else ():
         value = image.axis_values.get(name)
@@ -60,7 +60,7 @@ def recipe_axis(_: Catalog, build: Build, python: Ver, image: Image) -> Problem 
 
 
 @rule("devel-cuda", "cuda", images_only=True)
-def devel_cuda(catalog: Catalog, build: Build, cuda: Cuda, cudnn: Cudnn | None, image: Image) -> Problem | None:
+def devel_cuda(catalog: Catalog, build: Build, cuda: Cuda, cudnn: Cudnn | None, image: ImageSettings) -> Problem | None:
     """The nvcc of a devel image can be had."""
     base = nvidia_base(image.base)
     if not image.devel or cuda.version >= FIRST_NVCC or (base and base.has_nvcc):
@@ -70,7 +70,7 @@ def devel_cuda(catalog: Catalog, build: Build, cuda: Cuda, cudnn: Cudnn | None, 
 
 
 @rule("cuda-gcc", "gcc")
-def cuda_gcc(catalog: Catalog, build: Build, cuda: Cuda, cudnn: Cudnn | None, image: Image) -> Problem | None:
+def cuda_gcc(catalog: Catalog, build: Build, cuda: Cuda, cudnn: Cudnn | None, image: ImageSettings) -> Problem | None:
     """The nvcc of a devel image accepts its gcc."""
     if not (image.devel and image.gcc and cuda.gcc) or ver(image.gcc)[0] <= cuda.gcc:
         return None
@@ -79,7 +79,7 @@ def cuda_gcc(catalog: Catalog, build: Build, cuda: Cuda, cudnn: Cudnn | None, im
 
 
 @rule("base-cuda", "base")
-def base_cuda(_: Catalog, build: Build, cuda: Cuda, cudnn: Cudnn | None, image: Image) -> Problem | None:
+def base_cuda(_: Catalog, build: Build, cuda: Cuda, cudnn: Cudnn | None, image: ImageSettings) -> Problem | None:
     """An nvidia/cuda base has the cell's CUDA and cuDNN."""
     if not (base := nvidia_base(image.base)):
         return None
@@ -91,7 +91,7 @@ def base_cuda(_: Catalog, build: Build, cuda: Cuda, cudnn: Cudnn | None, image: 
 
 
 @rule("base-driver", "driver")
-def base_driver(catalog: Catalog, image: Image, target: Target) -> Problem | None:
+def base_driver(catalog: Catalog, image: ImageSettings, target: Target) -> Problem | None:
     """Warns of a driver that an nvidia/cuda base may refuse, although its libraries would run."""
     base = nvidia_base(image.base)
     own = catalog.cuda(base.cuda).driver if base else None

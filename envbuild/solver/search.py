@@ -1,4 +1,4 @@
-"""Turns one request into a cell: the first stack that no rule rejects, or the reasons why there is none."""
+"""KeyedLock one request into a cell: the first stack that no rule rejects, or the reasons why there is none."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from envbuild.catalog.gpus import Gpu
 from envbuild.catalog.model import Build
 from envbuild.catalog.recipe import Axis
 from envbuild.errors import InputError, did_you_mean
-from envbuild.solver.image import Image
-from envbuild.solver.judge import Judge, all_rules
+from envbuild.solver.image import ImageSettings
+from envbuild.solver.judge import RuleSet, all_rules
 from envbuild.solver.model import Cell, Reason, Request, Stack, Target
-from envbuild.solver.options import Options
-from envbuild.solver.overrides import Images, Override, Parts
+from envbuild.solver.options import AxisCandidates
+from envbuild.solver.overrides import Override, Parts, SettingsByStack
 from envbuild.solver.rules import FIELDS
 from envbuild.solver.selector import MACHINE_AXES, DataRule
 from envbuild.solver.spec import FrameworkSpec
-from envbuild.versions import Ver, dotted, starts_with
+from envbuild.util.versions import Ver, dotted, starts_with
 
 BUILD: Final = 0
 CUDA: Final = 1
@@ -33,7 +33,7 @@ class Context:
     """Everything but the request that bears on a verdict."""
 
     targets: tuple[Target, ...] = ()
-    image: Image = field(default_factory=Image)
+    image: ImageSettings = field(default_factory=ImageSettings)
     overrides: tuple[Override, ...] = ()
     rules: tuple[DataRule, ...] = ()
     ignored: frozenset[str] = frozenset()
@@ -49,14 +49,14 @@ class _Trial(NamedTuple):
 
 
 class Solver:
-    def __init__(self, catalog: Catalog, context: Context, options: Options | None = None) -> None:
+    def __init__(self, catalog: Catalog, context: Context, options: AxisCandidates | None = None) -> None:
         names = [rule.name for rule in all_rules(context.rules)]
         for name in sorted(context.ignored - set(names)):
             raise InputError(f"there is no rule {name!r}{did_you_mean(name, names)}", hint="envbuild catalog rules")
         self.catalog, self.context = catalog, context
-        self.options = options or Options(catalog, context.pypi_only)
-        self.judge = Judge(catalog, context.rules, context.ignored, context.for_images)
-        self._images = Images(context.image, context.overrides, context.axes)
+        self.options = options or AxisCandidates(catalog, context.pypi_only)
+        self.judge = RuleSet(catalog, context.rules, context.ignored, context.for_images)
+        self._images = SettingsByStack(context.image, context.overrides, context.axes)
 
     def solve(self, request: Request) -> Cell:
         builds = self.options.builds(request.spec, request.cuda)

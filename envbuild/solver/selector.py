@@ -13,7 +13,7 @@ from envbuild.catalog.model import Build, Framework
 from envbuild.catalog.recipe import AxisCondition
 from envbuild.solver.model import Cell, Level, Target
 from envbuild.solver.spec import FrameworkSpec, parse_framework
-from envbuild.versions import Range, Ver, starts_with, ver
+from envbuild.util.versions import Range, Ver, starts_with, ver
 
 AXES = ("framework", "cuda", "cudnn", "python")
 MACHINE_AXES = ("gpu", "driver")

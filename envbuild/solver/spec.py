@@ -16,7 +16,7 @@ from packaging.version import InvalidVersion, Version
 from envbuild.catalog import frameworks
 from envbuild.catalog.model import Framework
 from envbuild.errors import did_you_mean
-from envbuild.versions import Ver, parse_version
+from envbuild.util.versions import Ver, parse_version
 
 _SPEC = re.compile(
     r"(?P<name>[a-z]+(?:[-_](?!cuda)[a-z]+)*)(?:[-_]cuda(?P<major>\d+)x)?\s*(?:\[(?P<extras>[\w\s,-]*)\])?"

@@ -11,10 +11,10 @@ from packaging.version import Version
 from envbuild.catalog import Catalog, data_file, frameworks
 from envbuild.catalog.model import Build, Cuda, Cudnn
 from envbuild.catalog.nvidia import applicable
-from envbuild.solver.image import Image
+from envbuild.solver.image import ImageSettings
 from envbuild.solver.rules import Problem, rule, weakly
 from envbuild.solver.supply import cuda_has_wheels, cudnn_has_wheels, from_conda, installs_cuda_itself
-from envbuild.versions import Ver, dotted, older
+from envbuild.util.versions import Ver, dotted, older
 
 if TYPE_CHECKING:
     from packaging.requirements import Requirement
@@ -124,7 +124,7 @@ def python_release(catalog: Catalog, python: Ver) -> Problem | None:
 
 
 @rule("project-python", "python")
-def project_python(_: Catalog, python: Ver, image: Image) -> Problem | None:
+def project_python(_: Catalog, python: Ver, image: ImageSettings) -> Problem | None:
     """The Python is one that the project's pyproject.toml allows."""
     if not image.pythons:
         return None
@@ -169,7 +169,7 @@ def cudnn_wheels(catalog: Catalog, build: Build, cuda: Cuda, cudnn: Cudnn | None
 
 
 @rule("base-glibc", "base")
-def base_glibc(_: Catalog, build: Build, cuda: Cuda, cudnn: Cudnn | None, image: Image) -> Problem | None:
+def base_glibc(_: Catalog, build: Build, cuda: Cuda, cudnn: Cudnn | None, image: ImageSettings) -> Problem | None:
     """The base's glibc is new enough for the framework's and cuDNN's wheels."""
     if image.glibc is None:
         return None
@@ -184,11 +184,11 @@ def base_glibc(_: Catalog, build: Build, cuda: Cuda, cudnn: Cudnn | None, image:
 
 
 @functools.lru_cache(1024)
-def _wanted(image: Image, python: Ver) -> list[Requirement]:
+def _wanted(image: ImageSettings, python: Ver) -> list[Requirement]:
     return applicable(image.packages, python) if image.packages else []
 
 
-def _numpy_clash(build: Build, limit: str, image: Image, python: Ver) -> str | None:
+def _numpy_clash(build: Build, limit: str, image: ImageSettings, python: Ver) -> str | None:
     wanted = [each.specifier for each in _wanted(image, python) if each.name == "numpy"]
     if not (wanted and limit and build.known):
         return None
@@ -206,7 +206,7 @@ def _overlap(first: str, second: str) -> bool:
 
 
 @rule("numpy-abi", "package")
-def numpy_abi(_: Catalog, build: Build, python: Ver, image: Image) -> Problem | None:
+def numpy_abi(_: Catalog, build: Build, python: Ver, image: ImageSettings) -> Problem | None:
     """A build compiled against NumPy 1 doesn't get NumPy 2, although its metadata would let it."""
     if clash := _numpy_clash(build, build.numpy_abi, image, python):
         message = f"{build} was compiled against a NumPy {build.numpy_abi} and breaks under {clash}"
@@ -217,7 +217,7 @@ def numpy_abi(_: Catalog, build: Build, python: Ver, image: Image) -> Problem | 
 
 
 @rule("numpy-range", "package")
-def numpy_range(_: Catalog, build: Build, python: Ver, image: Image) -> Problem | None:
+def numpy_range(_: Catalog, build: Build, python: Ver, image: ImageSettings) -> Problem | None:
     """A NumPy among the packages is one that the framework accepts."""
     clash = _numpy_clash(build, build.numpy, image, python)
     return Problem(f"{build} requires numpy{build.numpy}, not {clash}", build.source("numpy")) if clash else None
@@ -229,7 +229,9 @@ def _pypi_builds(catalog: Catalog, name: str, versions: SpecifierSet) -> list[Bu
 
 
 @rule("second-framework", "package")
-def second_framework(catalog: Catalog, cuda: Cuda, cudnn: Cudnn | None, python: Ver, image: Image) -> Problem | None:
+def second_framework(
+    catalog: Catalog, cuda: Cuda, cudnn: Cudnn | None, python: Ver, image: ImageSettings
+) -> Problem | None:
     """Another framework among the packages pins CUDA and cuDNN of the cell's majors."""
     for wanted in _wanted(image, python):
         builds = _pypi_builds(catalog, wanted.name, wanted.specifier) if wanted.name in frameworks() else []

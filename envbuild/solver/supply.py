@@ -8,7 +8,7 @@ from typing import NamedTuple
 from envbuild.catalog import data_file
 from envbuild.catalog.model import Build, Cuda, Cudnn
 from envbuild.solver.model import Cell, Stack
-from envbuild.versions import Ver, dotted, ver
+from envbuild.util.versions import Ver, dotted, ver
 
 FIRST_NVCC = (12,)  # conda-forge's earlier toolkits have no compiler
 # The libstdc++ of Debian 12 and Ubuntu 22.04 runs what this gcc builds.
@@ -75,7 +75,8 @@ def toolchain(stack: Stack, glibc: Ver) -> list[str]:
         return []
     gcc = image.gcc or min(stack.cuda.gcc or _USUAL_GCC, _USUAL_GCC)
     # Its own C library keeps nvcc from the headers of a base that is newer than this CUDA.
-    specs = [f"gxx_impl_linux-64={gcc}", f"sysroot_linux-64={'2.28' if glibc >= (2, 28) else '2.17'}", "make"]
+    subdir = stack.image.platform.conda_subdir
+    specs = [f"gxx_impl_{subdir}={gcc}", f"sysroot_{subdir}={'2.28' if glibc >= (2, 28) else '2.17'}", "make"]
     if needs_nvcc(stack):
         specs += [f"cuda-version={dotted(stack.cuda.version[:2])}", *data_file("cuda")["conda"]["compiler"]]
     return specs

@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import IO
 
 from envbuild.errors import InputError, MachineError
-from envbuild.evidence import DataKind
-from envbuild.files import CHUNK, MOST_IN_MEMORY, cache_dir, fingerprint, sha256_file, write_text
-from envbuild.net.store import Store
-from envbuild.progress import Progress
+from envbuild.lock.downloads.cache import Store
+from envbuild.results.run import DataKind
+from envbuild.util.cache import cache_dir
+from envbuild.util.files import CHUNK, MOST_IN_MEMORY, fingerprint, sha256_file, write_text
+from envbuild.util.progress import Progress
 
 VARIABLE = "ENVBUILD_CIFAR10"
 URL = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"

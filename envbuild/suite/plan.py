@@ -11,16 +11,16 @@ from typing import Any
 
 from envbuild.catalog.model import Build
 from envbuild.catalog.recipe import Command
-from envbuild.device import Device
+from envbuild.config.smoke import SuiteSettings, UserCheck
 from envbuild.errors import InputError
-from envbuild.files import fingerprint, fingerprint_folder, sha256_file, shipped, source_files
-from envbuild.images.tar import Entry
 from envbuild.solver.model import Cell
 from envbuild.suite.cifar import Dataset
+from envbuild.suite.device import Device
 from envbuild.suite.required import Subject, planned_checks
-from envbuild.suite.settings import SuiteSettings, UserCheck
 from envbuild.user_files.collect import Collected, for_check
-from envbuild.versions import dotted
+from envbuild.util.files import fingerprint, fingerprint_folder, shipped, source_files
+from envbuild.util.tar import Entry
+from envbuild.util.versions import dotted
 
 # Raise it when the host comes to ask more of the same suite, so that earlier runs are repeated.
 POLICY = 1
@@ -70,26 +70,9 @@ def user_files(subject: Subject, settings: SuiteSettings) -> dict[str, Path]:
     return collect_check_files(subject, settings).files
 
 
-def _libraries(subject: Subject) -> list[str]:
+def libraries_to_load(subject: Subject) -> list[str]:
     """List the parts of CUDA that have to load: those that the framework links to, and those that it opens later."""
     return [*subject.framework.libraries, *subject.framework.data.get("smoke", {}).get("opens", ())]
-
-
-def standard_of(subject: Subject, settings: SuiteSettings) -> str:
-    """What is asked of an image, on any device and with any data."""
-    own = [(check.name, check.script, check.command) for check in subject.checks]
-    files = {name: sha256_file(path) for name, path in user_files(subject, settings).items()}
-    asked: list[object] = [
-        planned_checks(subject, "cpu"),
-        planned_checks(subject, "gpu"),
-        subject.expect,
-        subject.targets,
-    ]
-    asked += [subject.binaries, subject.probes, subject.partner and standard_of(subject.partner, settings)]
-    if recipe := subject.framework.recipe:
-        asked += [recipe.adapter, recipe.numerical, [(it.name, it.script, it.command) for it in recipe.commands]]
-    training = settings.cifar10_images, settings.cifar10_epochs
-    return fingerprint(suite_version(), _libraries(subject), asked, training, own, files)
 
 
 @dataclass(frozen=True)
@@ -124,11 +107,6 @@ class Plan:
         """More than the suite can take if its own time limits work."""
         return 60 + sum(limit + 15 for limit in self.time_limits)
 
-    @property
-    def circumstances(self) -> str:
-        """What, beyond the image and the standard, could change the outcome."""
-        return fingerprint(self.device.identity, self.dataset.id, self.settings.memory, self.time_limits)
-
     def entries(self, root: str) -> Iterator[Entry]:
         """The suite is then run as `ROOT/smoke --plan ROOT/plan.json`."""
         yield Entry.of_bytes(f"{root.lstrip('/')}/plan.json", json.dumps(self.document(root)).encode())
@@ -159,7 +137,7 @@ class Plan:
             "checks": self.checks,
             "expect": {**subject.expect, "gpu_count": self.device.count or None},
             # Where envbuild chose the packages, it knows what has to load. Elsewhere the framework's binaries tell.
-            "libraries": _libraries(subject) if subject.expect.get("framework") else [],
+            "libraries": libraries_to_load(subject) if subject.expect.get("framework") else [],
             "targets": list(subject.targets),
             "cifar10": {**files, **size, "kind": self.dataset.kind},
             "timeout": settings.timeout,
@@ -180,3 +158,6 @@ class Plan:
 def _command(check: UserCheck | Command, folder: str) -> dict[str, Any]:
     runs = {"command": list(check.command) or None, "script": check.script and f"{folder}/{check.script}"}
     return {"name": check.name, **runs, "timeout": check.timeout, "cwd": folder}
+
+
+ROOT = "/envbuild-suite"

@@ -3,51 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from packaging.specifiers import SpecifierSet
 
+from envbuild.catalog.checks import BUILT_IN
 from envbuild.catalog.model import Framework
 from envbuild.catalog.recipe import Command, Recipe
-from envbuild.evidence import DeviceKind
-from envbuild.suite.settings import UserCheck
-from envbuild.versions import Ver
-
-
-class _Kind(NamedTuple):
-    computes: bool = True  # its results must come from the run's device
-    only: DeviceKind | None = None
-    capability: Ver = ()  # the first that has the feature
-
-
-BUILT_IN = {
-    "versions": _Kind(computes=False),
-    "gpu-visible": _Kind(only="gpu"),
-    "libraries": _Kind(computes=False),
-    "architectures": _Kind(computes=False),
-    "compile": _Kind(computes=False),
-    "clean-env": _Kind(computes=False),
-    "conv": _Kind(),
-    "conv-variants": _Kind(),
-    "pooling": _Kind(),
-    "matmul": _Kind(),
-    "fft": _Kind(),
-    "lstm": _Kind(),
-    "float16": _Kind(only="gpu", capability=(5, 3)),
-    "bfloat16": _Kind(only="gpu", capability=(8, 0)),
-    "jit": _Kind(),
-    "cudnn-used": _Kind(only="gpu"),
-    "cifar10": _Kind(),
-    "shared-device": _Kind(),
-    "multi-gpu": _Kind(),
-    "cpu-only": _Kind(only="cpu"),
-    # The colon keeps these, and axis:NAME, apart from the names that users can give.
-    "devel:nvcc": _Kind(computes=False),
-    "pair:one-process": _Kind(computes=False),
-}
-# Failures that the host records by itself.
-BUILD, SUITE = "build", "suite"
-RESERVED_NAMES = (*BUILT_IN, BUILD, SUITE)
+from envbuild.config.smoke import UserCheck
+from envbuild.results.run import DeviceKind
+from envbuild.util.versions import Ver
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pathspec
 
-from envbuild.config.read import read_text
 from envbuild.errors import InputError
+from envbuild.util.text import read_text
 
 DOCKERIGNORE, GITIGNORE = ".dockerignore", ".gitignore"
 

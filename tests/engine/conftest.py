@@ -5,9 +5,9 @@ import os
 
 import pytest
 
-from envbuild import files
 from envbuild.net.uv import Uv
 from envbuild.suite import plan
+from envbuild.util import files
 from tests.support import mock_torch
 from tests.support.command import write_matrix
 from tests.support.engine import private_engine
@@ -56,8 +56,8 @@ def repo(registry):
 def adapter(isolated, engine, mocks, tmp_path_factory, monkeypatch):
     """Point envbuild at the above. Appending to the file that this returns breaks the framework."""
     suite = tmp_path_factory.mktemp("suite") / "smoke"
-    for module in ("plan", "foreign"):
-        monkeypatch.setattr(f"envbuild.suite.{module}.shipped", lambda name: suite)
+    for module in ("suite.plan", "runners.discover"):
+        monkeypatch.setattr(f"envbuild.{module}.shipped", lambda name: suite)
     monkeypatch.setattr(plan, "suite_version", lambda: files.fingerprint_folder(suite))
     monkeypatch.setenv("DOCKER_HOST", engine.url)
     monkeypatch.setenv("ENVBUILD_CACHE", str(mocks.cache))

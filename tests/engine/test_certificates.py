@@ -12,12 +12,12 @@ from cyclonedx.validation.json import JsonStrictValidator
 
 from envbuild.net.referrers import attach, read_attached, referrers
 from envbuild.net.registry import Registry
-from envbuild.records import StoredReason
 from envbuild.release import revoke as job
 from envbuild.release.certificate import CERTIFICATE, IN_TOTO, PREDICATE_TYPE, SBOM
 from envbuild.release.repository import Repository
 from envbuild.release.tags import immutable_tag
-from tests.support.evidence import client, staged_row, tiny_image, write_rows
+from envbuild.results.cell import StoredReason
+from tests.support.evidence import HTTP, client, staged_row, tiny_image, write_rows
 from tests.support.registry import Proxy
 from tests.support.tools import call
 
@@ -263,7 +263,7 @@ def test_a_revocation_at_any_moment_of_a_publish_stands(envbuild, publish, cell,
     def racing(self, *arguments):
         countdown[0] -= 1
         if countdown[0] == 0:
-            job.revoke(Repository(repo), immutable_tag(first, "certified"), "wrong gradients")
+            job.revoke(Repository(repo, HTTP), immutable_tag(first, "certified"), "wrong gradients")
         return put_manifest(self, *arguments)
 
     monkeypatch.setattr(Registry, "put_manifest", racing)

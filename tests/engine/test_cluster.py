@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.cluster.client import Api
-from envbuild.cluster.flight import Flight, Task
-from envbuild.cluster.manifest import _template
-from envbuild.cluster.settings import ClusterSettings
-from envbuild.cluster.state import Broken
-from envbuild.files import canonical_json
+from envbuild.config.kubernetes import ClusterSettings
 from envbuild.net.registry import MANIFEST, Manifest
-from envbuild.progress import Progress
+from envbuild.runners.kubernetes.client import Api
+from envbuild.runners.kubernetes.job_queue import JobQueue, QueuedJob
+from envbuild.runners.kubernetes.manifest import _template
+from envbuild.suite.output import Broken
+from envbuild.util.files import canonical_json
+from envbuild.util.progress import Progress
 from tests.support.cluster import A100, running_cluster
 from tests.support.evidence import client
 
@@ -246,12 +246,12 @@ def test_200_jobs_keep_to_the_limit_and_are_watched(build, registry, cluster):
         template = _template(cell["staged"], "", "", 0, None, [], settings)
         del template["spec"]["initContainers"]
         template["spec"]["containers"][0].update(command=["echo", str(number)], volumeMounts=[])
-        return Task("cell", str(number), template, lambda output: said.update({number: output}), str(number))
+        return QueuedJob("cell", str(number), template, lambda output: said.update({number: output}), str(number))
 
     cluster.requests()
-    flight, began = Flight(Api(None, None), "many", settings, Progress()), time.monotonic()
+    flight, began = JobQueue(Api(None, None), "many", settings, Progress()), time.monotonic()
     flight.run(list(map(task, range(200))))
-    flight.board.close()
+    flight.watch.close()
     seconds, asked, present = time.monotonic() - began, cluster.requests(), 0
     for request in asked:
         present += {("create", "jobs"): 1, ("delete", "jobs"): -1}.get(request[:2], 0)

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from envbuild.engine import Engine
-from envbuild.files import cache_dir
 from envbuild.images.layers import Layer
 from envbuild.net.http import Http
 from envbuild.net.uv import Uv
+from envbuild.util.cache import cache_dir
 from tests.support.command import Said
 from tests.support.engine import run
 from tests.support.evidence import client

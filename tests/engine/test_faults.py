@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.files import cache_dir
 from envbuild.images.blueprint import find_blueprint
+from envbuild.util.cache import cache_dir
 from tests.support.engine import private_engine
 
 pytestmark = [pytest.mark.engine, pytest.mark.network]

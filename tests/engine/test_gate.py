@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from envbuild.catalog import update
+from envbuild.api import learn
 from tests.support.engine import private_engine
 from tests.support.evidence import row_of, run_on, write_rows
 
@@ -88,8 +88,8 @@ def test_a_fall_in_accuracy_counts_once_a_rerun_confirms_it(envbuild, repo, buil
 
 
 def test_new_finds_a_release_that_the_catalog_lacks(matrix, build, gate, mocks, monkeypatch):
-    learner = update.Learner
-    monkeypatch.setattr(update, "Learner", lambda http, _, known: learner(http, mocks.simple, known))
+    learner = learn.Learner
+    monkeypatch.setattr(learn, "Learner", lambda http, _, known: learner(http, mocks.simple, known))
     matrix("[solve]\npypi-only = true")
     build()
     said = gate("--new")

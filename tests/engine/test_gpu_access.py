@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from envbuild import host
+from envbuild.suite import nvidia_smi
 from tests.support.engine import private_engine
 
 pytestmark = [pytest.mark.engine, pytest.mark.network]
@@ -51,6 +51,6 @@ def test_an_engine_with_no_gpu_stops_a_gpu_run_before_any_download(envbuild, bui
         monkeypatch.setenv("DOCKER_HOST", engine.url)
         assert "nvidia-container-toolkit" in build(device="gpu", code=3).err
         assert "the engine offers no GPU" in build("--locked", device="auto", code=1).err
-        monkeypatch.setattr(host, "has_gpu", lambda: True)
+        monkeypatch.setattr(nvidia_smi, "has_gpu", lambda: True)
         assert "GPU that the engine can't reach" in build(device="auto", code=3).err
     assert not Path("envbuild.lock").exists()

@@ -20,7 +20,7 @@ def test_a_broken_cell_fails_alone_and_its_log_is_named(envbuild, matrix, build)
     log = said.cells[CELL("9.12.0")]["runs"][0]["log"]
     assert "cuDNN 9.10.2 is loaded, but 9.12.0 is expected" in Path(log).read_text()
     text = envbuild("matrix", "--build", "--device", "cpu", code=1).text
-    for words in ("FAIL", "CPU ONLY", log, "Nothing was certified: no GPU was used", "generated images"):
+    for words in ("FAIL", "verified (CPU)", log, "Nothing was certified: no GPU was used", "generated images"):
         assert words in text
 
 

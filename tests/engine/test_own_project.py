@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.catalog import update
+from envbuild.api import learn
 
 pytestmark = [pytest.mark.engine, pytest.mark.network]
 MINIMAL = Path(__file__).parents[2] / "examples/minimal"
@@ -135,7 +135,7 @@ def test_the_gate_holds_a_candidate_to_the_matrixs_checks_and_keeps_its_baseline
     ids=["unresolved", "lost"],
 )
 def test_the_gate_is_red_for_a_new_release_that_goes_without_a_package(build, gate, monkeypatch, more, words):
-    monkeypatch.setattr(update.Learner, "learn", lambda learner: learner.known)
+    monkeypatch.setattr(learn.Learner, "learn", lambda learner: learner.known)
     write_project(more, framework="plain 1.26")
     build()
     (finding,) = gate("--new", code=1)

@@ -8,7 +8,7 @@ import pytest
 
 from envbuild.engine import Engine, Launch
 from envbuild.errors import MachineError
-from envbuild.files import cache_dir
+from envbuild.util.cache import cache_dir
 from tests.support.engine import certificates, free_port, private_engine, private_podman, ssh_server
 from tests.support.tools import call, install_tools
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.files import cache_dir
 from envbuild.images.blueprint import find_blueprint
+from envbuild.util.cache import cache_dir
 from tests.support.engine import NEWER, private_engine, run
 from tests.support.evidence import client
 

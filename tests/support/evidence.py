@@ -6,18 +6,17 @@ from pathlib import Path
 
 from envbuild.catalog import Catalog
 from envbuild.catalog.gpus import find_gpu
-from envbuild.evidence import Check, Run
-from envbuild.files import canonical_json
-from envbuild.history import History
-from envbuild.images.tar import Entry, archive
 from envbuild.net.http import Http
 from envbuild.net.registry import MANIFEST, Manifest, Reference, Registry, digest_of
-from envbuild.records import Contents, StoredFile
-from envbuild.results import Outcome
+from envbuild.results.cell import CellResult, Contents, StoredFile
+from envbuild.results.history import History
+from envbuild.results.run import Check, Run
 from envbuild.solver.model import Request, Target
 from envbuild.solver.search import Context, Solver
 from envbuild.solver.spec import parse_framework
-from envbuild.versions import dotted, ver
+from envbuild.util.files import canonical_json
+from envbuild.util.tar import Entry, archive
+from envbuild.util.versions import dotted, ver
 
 HTTP = Http()
 FILE = StoredFile(
@@ -58,11 +57,11 @@ def row_of(runs, framework="torch==2.8.0", cuda="12.8", python="3.12", cudnn=Non
     solver = Solver(Catalog(), Context(tuple(Target(find_gpu(name)) for name in targets)))
     cell = solver.solve(Request(parse_framework(framework), ver(cuda), ver(cudnn) if cudnn else (), ver(python)))
     if cell.reasons:
-        return Outcome(cell).row
+        return CellResult.planned(cell)
     architectures = tuple(map(dotted, solver.architectures(cell.stack)))
     contents = Contents(base="bootstrap:bookworm", files=[FILE])
-    row = Outcome(cell, f"envbuild:{cell.id}", tuple(runs), contents=contents, architectures=architectures).row
-    return row.model_copy(update=changes)
+    evidence = {"image": f"envbuild:{cell.id}", "runs": tuple(runs), "lock": contents, "architectures": architectures}
+    return CellResult.planned(cell).model_copy(update={**evidence, **changes})
 
 
 def write_rows(name, *rows):

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
-from envbuild.lock.file import LockedFile, read_lock
+from envbuild.config.project import load_project
+from envbuild.lock.file import read_lock
 from envbuild.net import conda
+from envbuild.pipeline.selection import select
 from tests.support.command import write_matrix
 
 CELL = "torch2.8.0-cu12.8-cudnn9.10.2-py3.12"
@@ -13,10 +15,10 @@ PINS = ["nvidia-cuda-runtime-cu12==12.8.90", "nvidia-cublas-cu12==12.8.4.1", "nv
 def stock(index, monkeypatch):
     """Put torch, its pins and a few packages on the index, and stand in for conda-forge."""
 
-    def python(version, glibc):
+    def python(version, glibc, platform):
         number = f"3.{version[1]}.1"
-        row = {"name": "python", "version": number, "index": "conda-forge", "subdir": "linux-64", "size": 1}
-        return [LockedFile(filename=f"python-{number}-0.conda", sha256=f"{version[1]:064}", **row)]
+        row = {"name": "python", "version": number, "subdir": "linux-64", "size": 1}
+        return [conda.CondaPackage(filename=f"python-{number}-0.conda", sha256=f"{version[1]:064}", **row)]
 
     monkeypatch.setattr(conda, "solve_python", python)
     index.add("torch", "2.8.0", {"torch/__init__.py": ""}, PINS)
@@ -36,3 +38,8 @@ def rejection(envbuild):
     (cell,) = envbuild("lock", "--json", code=1).json["rejected"]
     assert envbuild("matrix", "--json").statuses == {cell["id"]: "rejected"}
     return "{rule}: {message}".format(**cell["reasons"][0])
+
+
+def selection_of(file="matrix.toml", **options):
+    """The cells of a matrix file, under its lock as that stands."""
+    return select(load_project(Path(file)), **options)

@@ -10,7 +10,8 @@ from tests.support.command import Said
 
 _LAUNCHER = """
 import pathlib, sys
-from envbuild import cli, files
+from envbuild import cli
+from envbuild.util import files
 from envbuild.net.uv import Uv
 _, suite, index, *sys.argv[1:] = sys.argv
 shipped = files.shipped

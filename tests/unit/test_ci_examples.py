@@ -5,9 +5,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.support.paths import ROOT
 from tests.support.tools import call
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.network

@@ -11,20 +11,22 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.device import Device
-from envbuild.files import fingerprint
-from envbuild.host import HostGpu
 from envbuild.images.base import base_key
-from envbuild.images.builder import recipe_of
+from envbuild.images.builder import image_fingerprint
 from envbuild.images.packages import package_layers
 from envbuild.lock.state import cell_inputs
-from envbuild.pipeline.ledger import Ledger
+from envbuild.pipeline.recorder import ResultsRecorder
+from envbuild.pipeline.reuse import checks_fingerprint, environment_fingerprint, run_fingerprint, shard_fingerprint
+from envbuild.runners.base import Placement
 from envbuild.suite.cifar import Dataset
-from envbuild.suite.plan import Plan, standard_of, subject_of
-from envbuild.workspace import Workspace
+from envbuild.suite.device import Device
+from envbuild.suite.nvidia_smi import HostGpu
+from envbuild.suite.plan import Plan, subject_of
+from envbuild.util.files import fingerprint
 from tests.support.golden import assert_golden, shape_of
+from tests.support.locking import selection_of
+from tests.support.paths import FORMAT_1
 
-FORMAT_1 = Path(__file__).parents[1] / "data" / "format-1"
 MORE = """
 [[target]]
 gpu = "A100"
@@ -57,24 +59,26 @@ def stored(envbuild, monkeypatch):
 
 @pytest.mark.parametrize("file", ["matrix.toml", "more.toml", "recipe/matrix.toml"])
 def test_fingerprints(file):
-    workspace = Workspace(Path(file))
-    ledger = Ledger(workspace, Path("absent.json"), rerun=False)
-    settings, lock = workspace.project.suite, workspace.lock
-    found = {"shards": workspace.split_of(workspace.cells)}
-    for cell in workspace.allowed:
+    selection = selection_of(file)
+    recorder = ResultsRecorder(selection, Path("absent.json"), rerun=False)
+    settings, lock = selection.project.suite, selection.lock
+    found = {"shards": shard_fingerprint(selection.cells, selection.project, lock)}
+    for cell in selection.allowed:
         plans = [Plan(subject_of(cell, settings), settings, device, Dataset()) for device in DEVICES]
-        inputs = [ledger.inputs(cell, "sha256:1", plan) for plan in plans]
-        target = cell.serves[0].json() if cell.serves else None
+        standard = recorder.standard(cell)
+        inputs = [run_fingerprint("sha256:1", standard, plan, Placement(device=plan.device)) for plan in plans]
+        target = cell.serves[0] if cell.serves else None
+        node = Placement(device=DEVICES[1], target=target, surroundings=(["A100"], {"patch": 1}))
         found[cell.id] = {
-            "lock": cell_inputs(cell, workspace.project),
+            "lock": cell_inputs(cell, selection.project),
             "base": base_key(cell.chosen.image, lock),
             "layers": fingerprint([layer.key for layer in package_layers(lock, cell.id)]),
-            "image": recipe_of(cell, lock),
-            "checks": standard_of(plans[0].subject, settings),
-            "standard": ledger.standard(cell),
-            "environment": [plan.circumstances for plan in plans],
+            "image": image_fingerprint(cell, lock),
+            "checks": checks_fingerprint(plans[0].subject, settings),
+            "standard": recorder.standard(cell),
+            "environment": [environment_fingerprint(plan) for plan in plans],
             "run": inputs,
-            "cluster run": fingerprint((inputs[1], target), ["A100"], {"patch": 1})[:32],
+            "cluster run": run_fingerprint("sha256:1", standard, plans[1], node),
         }
     assert_golden(f"fingerprints/{file.replace('/', '-').removesuffix('.toml')}.json", found)
 

@@ -1,14 +1,12 @@
 """Files of each format that was ever written must open. Never change them: add a folder for a new format."""
 
 import shutil
-from pathlib import Path
 
-from envbuild.files import canonical_json
 from envbuild.net.registry import MANIFEST, Manifest
-from envbuild.records import read_rows
 from envbuild.release.certificate import read_certificate
-
-FORMAT_1 = Path(__file__).parents[1] / "data" / "format-1"
+from envbuild.results.file import read_results
+from envbuild.util.files import canonical_json
+from tests.support.paths import FORMAT_1
 
 
 def test_a_matrix_and_its_lock_are_still_current(envbuild):
@@ -17,7 +15,7 @@ def test_a_matrix_and_its_lock_are_still_current(envbuild):
 
 
 def test_results_and_a_certificate_keep_their_evidence():
-    rejected, verified = read_rows(FORMAT_1 / "results.json")
+    rejected, verified = read_results(FORMAT_1 / "results.json").cells
     assert (rejected.status, verified.status, len(verified.runs[0].checks)) == ("rejected", "verified", 15)
     image = Manifest(canonical_json({"config": {"digest": verified.config_digest}}), MANIFEST)
     certified = read_certificate((FORMAT_1 / "certificate.json").read_bytes(), image)

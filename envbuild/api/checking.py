@@ -1,0 +1,173 @@
+"""`check`: judges one combination, or says what a machine can run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from envbuild.api.arguments import PathLike, Reader, Texts, texts
+from envbuild.api.combination import CheckAnswer, CombinationChecker
+from envbuild.api.session import Session, working_in
+from envbuild.catalog import Catalog
+from envbuild.catalog.gpus import Gpu
+from envbuild.catalog.recipe import Axis, find_axis
+from envbuild.errors import NEGATIVE, InputError
+from envbuild.solver.fixes import Checker, Fix, Query
+from envbuild.solver.image import DEFAULT_BASE
+from envbuild.solver.machine import Limits, limits_of
+from envbuild.solver.model import Cell, Reason, Request, Target
+from envbuild.solver.search import Context
+from envbuild.solver.spec import FrameworkSpec, check_requirement, parse_frameworks
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineSummary:
+    """What a machine can still run, where no framework was named."""
+
+    limits: Limits
+    answers: Sequence[CheckAnswer]  # one for each framework
+    releases: Mapping[str, str]  # the span of each framework's releases in the catalog, in words
+    cuda_at_reported_driver: str | None  # where the GPU is reported to stop at an earlier driver than NVIDIA lists
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckResult:
+    """The answer to `check`. With no framework named, it is that of the framework which fares best."""
+
+    answer: CheckAnswer
+    target: Target
+    machine: MachineSummary | None = None
+
+    @property
+    def verdict(self) -> Literal["ok", "rejected", "unknown"]:
+        """Whether the combination works, can't work, or has to be built to tell."""
+        return self.answer.verdict
+
+    @property
+    def cell(self) -> Cell:
+        """The combination, with the axes that were left open chosen."""
+        return self.answer.cell
+
+    @property
+    def reasons(self) -> Sequence[Reason]:
+        """Why it is rejected."""
+        return self.cell.reasons
+
+    @property
+    def warnings(self) -> Sequence[Reason]:
+        """What speaks against it without ruling it out."""
+        return self.cell.warnings
+
+    @property
+    def fixes(self) -> Sequence[Fix]:
+        """The smallest changes that would make a rejected combination work."""
+        return self.answer.fixes
+
+    @property
+    def install(self) -> list[str]:
+        """The commands that install an allowed combination with no image."""
+        return self.answer.install.commands if self.answer.install else []
+
+    @property
+    def exit_code(self) -> int:
+        """The command's exit code."""
+        return NEGATIVE if self.verdict == "rejected" else 0
+
+    def json(self) -> dict[str, Any]:
+        """Return the command's JSON document."""
+        document = {"format": 1, **self.answer.json()}
+        if self.machine:
+            document["limits"] = asdict(self.machine.limits)
+            document["frameworks"] = [answer.json() for answer in self.machine.answers]
+        return document
+
+
+def check(
+    *,
+    framework: str | None = None,
+    cuda: str = "auto",
+    cudnn: str = "auto",
+    python: str = "auto",
+    axis: Texts = None,
+    gpu: str | None = None,
+    driver: str | None = None,
+    with_: Texts = None,
+    base: str | None = None,
+    forward_compatibility: bool = False,
+    pypi_only: bool = False,
+    file: PathLike | None = None,
+    ignore_rule: Texts = None,
+    session: Session | None = None,
+) -> CheckResult:
+    """Judge one combination, and choose the axes that are left out. Only `with_` uses the network."""
+    if framework is None and not (gpu or driver):
+        raise InputError("name a --framework", hint="or name a machine with --gpu, to see what it can run")
+    with working_in(session) as services:
+        catalog, context, own_gpus = _facts(file, texts(ignore_rule))
+        reader = Reader()
+        spec = reader.read("framework", framework, lambda text: parse_frameworks(text, catalog.recipes))
+        versions = (reader.version("cuda", cuda), reader.version("cudnn", cudnn), reader.version("python", python))
+        extra_axes = _read_axes(reader, texts(axis), context.axes)
+        target = replace(reader.target(gpu, driver, own_gpus) or Target(), forward_compatibility=forward_compatibility)
+        for package in texts(with_):
+            reader.read("with", package, check_requirement)
+        reader.finish()
+        context = replace(context, pypi_only=pypi_only or context.pypi_only)
+        checker = CombinationChecker(Checker(catalog, context), Path.cwd(), services)
+
+        def answer_for(spec: FrameworkSpec) -> CheckAnswer:
+            query = Query(
+                request=Request(spec, *versions, extra_axes),
+                gpu=target.gpu,
+                driver=target.driver,
+                packages=texts(with_),
+                base=base or DEFAULT_BASE,
+                forward_compatibility=forward_compatibility,
+            )
+            return checker.answer(query)
+
+        if spec:
+            return CheckResult(answer=answer_for(spec), target=target)
+        answers = [answer_for(FrameworkSpec(known)) for known in catalog.frameworks.values()]
+        best = min(answers, key=lambda answer: ("ok", "unknown", "rejected").index(answer.verdict))
+        return CheckResult(answer=best, target=target, machine=_summary(catalog, target, answers))
+
+
+def _facts(file: PathLike | None, ignored: Sequence[str]) -> tuple[Catalog, Context, Sequence[Gpu]]:
+    """Return the catalog, the rules and the extra GPUs: those of a matrix file, or else envbuild's own."""
+    if file is None:
+        return Catalog(), Context(ignored=frozenset(ignored)), ()
+    from envbuild.config.project import load_project
+
+    project = load_project(Path(file), ignored)
+    return project.catalog, project.context, project.gpus
+
+
+def _read_axes(reader: Reader, typed: Sequence[str], known: Mapping[str, Axis]) -> tuple[tuple[str, str], ...]:
+    """Read each NAME=VALUE, and return them sorted by name."""
+
+    def parse(text: str) -> tuple[str, str]:
+        name, _, value = (part.strip() for part in text.partition("="))
+        find_axis(name, known).check(value)
+        return name, value
+
+    values: dict[str, str] = {}
+    for name, value in filter(None, (reader.read("axis", text, parse) for text in typed)):
+        if values.setdefault(name, value) != value:
+            raise InputError(f"--axis gives {name} two values", "a combination has one", "check each in turn")
+    return tuple(sorted(values.items()))
+
+
+def _summary(catalog: Catalog, target: Target, answers: Sequence[CheckAnswer]) -> MachineSummary:
+    releases = {}
+    for name in catalog.frameworks:
+        versions = [build.version for build in catalog.builds(name)]
+        releases[name] = f"{min(versions)} to {max(versions)}"
+    reported = None
+    if target.gpu and target.gpu.last_driver and not target.driver:
+        reported = limits_of(catalog, replace(target, driver=(target.gpu.last_driver,))).cuda
+    return MachineSummary(
+        limits=limits_of(catalog, target), answers=answers, releases=releases, cuda_at_reported_driver=reported
+    )

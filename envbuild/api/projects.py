@@ -1,0 +1,197 @@
+"""The commands that write a project's files: init, schema, lock, render and export."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from envbuild.api.arguments import MATRIX, LevelName, PathLike, Reader, Texts, check_choice, texts
+from envbuild.api.session import Session, working_in
+from envbuild.config import recipe as recipe_file
+from envbuild.config import schema as matrix_file
+from envbuild.config.project import load_project, name_for
+from envbuild.config.template import first_matrix
+from envbuild.errors import NEGATIVE, EnvbuildError, InputError, first_few
+from envbuild.lock.state import changes
+from envbuild.lock.update import LockPolicy
+from envbuild.pipeline.selection import Selection, lock_selection, select
+from envbuild.pipeline.services import Services
+from envbuild.results.cell import CellResult
+from envbuild.solver.spec import parse_framework
+from envbuild.suite import nvidia_smi
+from envbuild.util.files import write_text
+
+ExportFormat = Literal["dockerfile", "apptainer", "devcontainer", "compose", "pylock"]
+
+
+@dataclass(frozen=True)
+class FilesResult:
+    """The files that a command wrote."""
+
+    files: Sequence[Path]
+    targets: Sequence[str] = ()  # the machines that `init` wrote its matrix for
+    exit_code = 0
+
+    def json(self) -> dict[str, Any]:
+        """Return the command's JSON document."""
+        return {"format": 1, "files": list(map(str, self.files))}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LockReport:
+    """What `lock` did."""
+
+    lock: Path
+    changed: bool
+    changes: Sequence[str]  # what has moved, a line for each
+    cells: Sequence[str]  # the ids of the selected cells that are locked
+    rejected: Sequence[CellResult]  # those that the resolver refused
+
+    @property
+    def exit_code(self) -> int:
+        """The command's exit code."""
+        return 0 if self.cells else NEGATIVE
+
+    def json(self) -> dict[str, Any]:
+        """Return the command's JSON document."""
+        return {
+            "format": 1,
+            "lock": str(self.lock),
+            "changed": self.changed,
+            "changes": list(self.changes),
+            "cells": list(self.cells),
+            "rejected": [cell.model_dump(mode="json", include={"id", "reasons"}) for cell in self.rejected],
+        }
+
+
+def init(
+    *,
+    file: PathLike = MATRIX,
+    framework: Texts = None,
+    gpu: Texts = None,
+    driver: str | None = None,
+    force: bool = False,
+    session: Session | None = None,
+) -> FilesResult:
+    """Write a commented matrix file that fits each `gpu`, or else this host."""
+    path = Path(file)
+    with working_in(session):
+        if path.exists() and not force:
+            raise InputError(f"{path} exists already", hint="name another with -f, or pass --force")
+        reader = Reader()
+        specs = [reader.read("framework", text, parse_framework) for text in texts(framework) or ("torch", "jax")]
+        named_gpus: Sequence[str | None] = texts(gpu) or [None]
+        found = [reader.target(name, driver) for name in named_gpus]
+        reader.finish()
+        if not gpu and driver is None:
+            found = [host_gpu.target() for host_gpu in nvidia_smi.host_gpus()[0]]
+        targets = {str(target): target for target in found if target}
+        name = name_for(path.absolute().parent)
+        text = first_matrix(name, list(filter(None, specs)), list(targets.values()), insist=bool(framework))
+        write_text(path, text)
+        return FilesResult([path], list(targets))
+
+
+def schema(*, recipe: bool = False) -> dict[str, Any]:
+    """Return the JSON Schema of a matrix file, or of a recipe."""
+    return recipe_file.json_schema() if recipe else matrix_file.json_schema()
+
+
+def lock(
+    names: Texts = None,
+    *,
+    file: PathLike = MATRIX,
+    only: Texts = None,
+    update: bool = False,
+    locked: bool = False,
+    ignore_rule: Texts = None,
+    session: Session | None = None,
+) -> LockReport:
+    """Lock the cells that are new or changed. With `update`, move all packages, or those named, to newer releases."""
+    packages = texts(names)
+    if update and locked:
+        raise InputError("--update and --locked contradict each other")
+    if packages and not update:
+        raise InputError(f"what should happen to {packages[0]}?", hint=f"envbuild lock --update {' '.join(packages)}")
+    with working_in(session) as services:
+        before = select(load_project(Path(file), texts(ignore_rule)), texts(only))
+        policy = LockPolicy(frozen=locked, update=packages, afresh=update and not packages, whole=True)
+        after, changed = lock_selection(before, policy, services)
+        return LockReport(
+            lock=after.project.lock_path,
+            changed=changed,
+            changes=changes(before.lock, after.lock) if changed else [],
+            cells=[cell.id for cell in after.allowed],
+            rejected=[after.planned(cell) for cell in after.selected if cell.reasons and cell.id in after.lock.cells],
+        )
+
+
+def render(
+    *,
+    file: PathLike = MATRIX,
+    only: Texts = None,
+    output: PathLike | None = None,
+    locked: bool = False,
+    ignore_rule: Texts = None,
+    session: Session | None = None,
+) -> FilesResult:
+    """Write the Dockerfiles that envbuild builds below and above the package layers."""
+    from envbuild.api.exported_files import write_rendered
+
+    with working_in(session) as services:
+        selection = _locked_selection(file, only, ignore_rule, locked, services)
+        folder = Path(output or selection.project.state / "dockerfiles")
+        return FilesResult(write_rendered(selection.allowed, selection.lock, folder))
+
+
+def export(
+    *,
+    format: ExportFormat = "dockerfile",
+    repository: str | None = None,
+    level: LevelName = "certified",
+    file: PathLike = MATRIX,
+    only: Texts = None,
+    output: PathLike | None = None,
+    locked: bool = False,
+    ignore_rule: Texts = None,
+    session: Session | None = None,
+) -> FilesResult:
+    """Write a folder for each cell, for plain `docker build`, Apptainer, a dev container, Compose or pip."""
+    from envbuild.api import exported_files
+    from envbuild.api.launchers import LAUNCHERS
+    from envbuild.lock.downloads.fetcher import Fetcher
+    from envbuild.net.uv import Uv
+    from envbuild.release.repository import Repository
+
+    check_choice("format", format, get_args(ExportFormat))
+    check_choice("level", level)
+    if repository and format not in LAUNCHERS:
+        raise InputError(f"--repository has no effect on a {format}, which names no image")
+    if level != "certified" and not repository:
+        raise InputError("--level has no effect without --repository")
+    with working_in(session) as services:
+        published_in = Repository(repository, services.http()).name if repository else None
+        selection = _locked_selection(file, only, ignore_rule, locked, services)
+        project, cells = selection.project, selection.allowed
+        folder = Path(output or project.state / "export")
+        if format == "dockerfile":
+            return FilesResult(exported_files.write_standalone(cells, selection.lock, folder, services.progress))
+        if format == "pylock":
+            store = services.store()
+            fetcher = Fetcher(store, Uv(store.http, project.folder), services.progress)
+            return FilesResult(exported_files.write_pylocks(cells, selection.lock, folder, fetcher))
+        return FilesResult(
+            exported_files.write_launchers(format, cells, folder, project.image_name, published_in, level)
+        )
+
+
+def _locked_selection(file: PathLike, only: Texts, ignore_rule: Texts, frozen: bool, services: Services) -> Selection:
+    """Select and lock the cells whose files are to be written. Raises if every one of them is rejected."""
+    selection = select(load_project(Path(file), texts(ignore_rule)), texts(only))
+    selection, _ = lock_selection(selection, LockPolicy(frozen=frozen, whole=True), services)
+    if not selection.allowed:
+        why = first_few([f"{cell.id}: {cell.reasons[0].message}" for cell in selection.selected], 3)
+        raise EnvbuildError("there is nothing to write, as every cell is rejected", why)
+    return selection

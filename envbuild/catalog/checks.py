@@ -1,0 +1,47 @@
+"""The table of the smoke suite's built-in checks."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from envbuild.util.versions import Ver
+
+
+class CheckKind(NamedTuple):
+    computes: bool = True  # its results must come from the run's device
+    only: Literal["cpu", "gpu"] | None = None
+    capability: Ver = ()  # the first that has the feature
+
+
+BUILT_IN = {
+    "versions": CheckKind(computes=False),
+    "gpu-visible": CheckKind(only="gpu"),
+    "libraries": CheckKind(computes=False),
+    "architectures": CheckKind(computes=False),
+    "compile": CheckKind(computes=False),
+    "clean-env": CheckKind(computes=False),
+    "conv": CheckKind(),
+    "conv-variants": CheckKind(),
+    "pooling": CheckKind(),
+    "matmul": CheckKind(),
+    "fft": CheckKind(),
+    "lstm": CheckKind(),
+    "float16": CheckKind(only="gpu", capability=(5, 3)),
+    "bfloat16": CheckKind(only="gpu", capability=(8, 0)),
+    "jit": CheckKind(),
+    "cudnn-used": CheckKind(only="gpu"),
+    "cifar10": CheckKind(),
+    "shared-device": CheckKind(),
+    "multi-gpu": CheckKind(),
+    "cpu-only": CheckKind(only="cpu"),
+    # The colon keeps these, and axis:NAME, apart from the names that users can give.
+    "devel:nvcc": CheckKind(computes=False),
+    "pair:one-process": CheckKind(computes=False),
+}
+
+
+# Failures that the host records by itself.
+BUILD, SUITE = "build", "suite"
+
+
+RESERVED_NAMES = (*BUILT_IN, BUILD, SUITE)

@@ -1,0 +1,33 @@
+"""Pins a base image to a digest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from envbuild.engine import Engine
+from envbuild.errors import InputError, MachineError
+from envbuild.lock.file import LockedBase
+from envbuild.net.http import Http
+from envbuild.net.registry import Reference, Registry
+
+
+def pin_base(http: Http, engine: Callable[[], Engine], base: str) -> LockedBase:
+    """Return the digest that the base's registry gives, or else the id of an image that only the engine has."""
+    reference = Reference.parse(base)
+    if reference.digest:
+        return LockedBase(digest=reference.digest)
+    try:
+        image = engine().image(base)
+    except MachineError:
+        image = None
+    if image and not image.pulled:  # built or imported here, so a registry's image of that name is someone else's
+        return LockedBase(digest=image.id, local=True)
+    try:
+        return LockedBase(digest=Registry(http, reference).digest())
+    except (InputError, MachineError) as error:
+        if image:
+            return LockedBase(digest=image.id, local=True)
+        if isinstance(error, InputError):
+            raise
+        hint = f'{error.hint}. Where no registry can be reached, base = "bootstrap:bookworm" needs none'
+        raise MachineError(f"can't pin the base {base}", str(error), hint) from error

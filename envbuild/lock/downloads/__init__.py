@@ -1,0 +1,1 @@
+"""Downloads the files that a lock names, and keeps them in the cache."""

@@ -1,0 +1,1 @@
+"""The places where the smoke suite can run, behind one interface."""

@@ -1,0 +1,1 @@
+"""Runs the smoke suite as Kubernetes Jobs. No other package imports the Kubernetes client."""

@@ -1,0 +1,137 @@
+"""Runs the smoke suite on Kubernetes: one Job for each staged image and target."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection
+
+from envbuild.config.kubernetes import ClusterSettings
+from envbuild.config.project import Project
+from envbuild.errors import MachineError
+from envbuild.net.registry import Registry
+from envbuild.runners.base import Done, ImageUnderTest, Placement, SuiteTest
+from envbuild.runners.kubernetes import nodes
+from envbuild.runners.kubernetes.client import Api, ApiRefusedError, Object
+from envbuild.runners.kubernetes.job_queue import JobQueue, PodOutput, QueuedJob
+from envbuild.runners.kubernetes.manifest import pod_template, read_patch
+from envbuild.runners.kubernetes.suite_image import SuiteImages
+from envbuild.runners.placement import lacks_multi_gpu, why_cpu_only
+from envbuild.solver.model import Cell, Target
+from envbuild.suite.device import Device
+from envbuild.suite.output import Broken, SuiteOutput, marked_reports
+from envbuild.util.files import fingerprint
+from envbuild.util.progress import Progress
+
+
+class KubernetesRunner:
+    """Submitted tests are collected, and become Jobs during `wait`."""
+
+    needs_registry = True
+
+    def __init__(
+        self,
+        *,
+        project: Project,
+        settings: ClusterSettings,
+        staging: Registry,
+        owner: str,
+        device: str,
+        progress: Progress,
+        targets: Collection[str] = (),
+        cell_ids: Collection[str] = (),
+    ) -> None:
+        """Connect to the cluster, so that one which can't be used is told before any work.
+
+        `owner` marks the Jobs of one results file, and `device` is the value of --device.
+        `targets` has the only targets to test, if it has any. `cell_ids` has every cell of the matrix.
+        """
+        self._project = project
+        self._settings = settings
+        self._staging = staging
+        self._targets = targets
+        self._patch = read_patch(settings.patch)
+        self.api = Api(settings.context, settings.namespace)
+        self.api.list("jobs", limit="1")
+        self._nodes: list[Object] = []  # stays empty if this account may not list them
+        with contextlib.suppress(ApiRefusedError):
+            self._nodes = self.api.list("nodes")["items"]
+        self.device = self._choose_device(device)
+        self._suite_images = SuiteImages(staging)
+        self._queue = JobQueue(self.api, owner, settings, progress)
+        self._submitted: list[QueuedJob] = []
+        self._unplaced = set(cell_ids)  # the Jobs that a killed session left for these are not ours to delete
+
+    def _choose_device(self, wanted: str) -> Device:
+        if wanted == "cpu":
+            return Device(why="--device cpu was given")
+        lacks_gpus = self._nodes and not any(map(nodes.has_gpus, self._nodes))
+        if wanted == "auto" and lacks_gpus and not self._project.context.targets:
+            return Device(why="no node offers a GPU")
+        return Device("gpu")
+
+    def placements(self, cell: Cell, image: ImageUnderTest | None) -> list[Placement]:
+        self._unplaced.discard(cell.id)
+        on_cpu = (None, self._patch)
+        if self.device.kind == "cpu":
+            return [Placement(device=self.device, surroundings=on_cpu)]
+        if why := why_cpu_only(cell):
+            return [Placement(device=Device(why=why), surroundings=on_cpu, note=f"testing on the CPU, because {why}")]
+        if not cell.serves:
+            return [self._on_gpus(cell, None)]
+        wanted = [target for target in cell.serves if not self._targets or str(target) in self._targets]
+        distinct = {(str(target), target.gpus): target for target in wanted}
+        return [self._on_gpus(cell, target) for target in distinct.values()]
+
+    def _on_gpus(self, cell: Cell, target: Target | None) -> Placement:
+        count = target.gpus if target and target.gpus else 1
+        note = None
+        if count > 1 and lacks_multi_gpu(cell):
+            count = 1
+            note = "testing on one GPU, because its recipe has no multi-gpu check"
+        oldest_driver = self._project.catalog.driver_floor(cell.chosen.cuda)
+        terms = nodes.terms_for(target or Target(), oldest_driver[0] if oldest_driver else None, self._nodes)
+        hardware = nodes.hardware_of(nodes.matching(self._nodes, terms))
+        return Placement(
+            device=Device("gpu", asked=count),
+            target=target,
+            is_identified=bool(hardware),
+            surroundings=(hardware, self._patch),
+            node_terms=terms,
+            note=note,
+        )
+
+    def submit(self, test: SuiteTest, done: Done) -> None:
+        def take(outcome: PodOutput | Broken) -> None:
+            done(outcome if isinstance(outcome, Broken) else _read(outcome, test))
+
+        try:
+            template = self._pod_template(test)
+        except MachineError as error:
+            done(Broken.by(error))
+            return
+        target = test.placement.target
+        title = f"{test.title} on {target}" if target else test.title
+        self._submitted.append(QueuedJob(test.cell_id, title, template, take, fingerprint(test.key, template)))
+
+    def _pod_template(self, test: SuiteTest) -> Object:
+        reference = test.image.reference
+        manifest = self._staging.manifest(reference.partition("@")[2])
+        if manifest is None:
+            raise MachineError(f"{reference} is no longer staged", hint="run again")
+        suite = self._suite_images.reference(test.cell_id, manifest, test.plan)
+        return pod_template(reference, suite, test.plan, test.placement.node_terms, self._settings, self._patch)
+
+    def wait(self) -> None:
+        jobs = self._submitted
+        self._submitted = []
+        self._queue.run(jobs, spared=self._unplaced)
+
+    def cancel(self) -> None:
+        self._submitted = []
+        self._queue.watch.close()
+
+
+def _read(output: PodOutput, test: SuiteTest) -> SuiteOutput:
+    with test.log.open("ab") as log:
+        log.write(f"envbuild: on the node {output.node}\n".encode())
+        return SuiteOutput(marked_reports(output.log, log), output.ending)

@@ -1,0 +1,209 @@
+"""The suite outside a matrix: on an image that anyone made, or on a Python of this machine."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from envbuild.catalog import frameworks
+from envbuild.catalog.platform import AMD64
+from envbuild.config.smoke import SuiteSettings, UserCheck
+from envbuild.engine import Engine, ImageInfo
+from envbuild.errors import InputError, MachineError
+from envbuild.images import PYTHON
+from envbuild.lock.downloads.cache import Store
+from envbuild.results.run import Run, joined
+from envbuild.runners.base import NAMELESS, ImageUnderTest, Placement, Runner, SuiteTest
+from envbuild.runners.discover import Found, find_here, find_in_image
+from envbuild.runners.docker import DockerRunner
+from envbuild.runners.docker_gpus import choose_device, device_here, identified
+from envbuild.runners.host import HostRunner
+from envbuild.runners.placement import why_cpu_only
+from envbuild.solver.model import Cell
+from envbuild.suite.cifar import Dataset, find_dataset
+from envbuild.suite.device import Device
+from envbuild.suite.grade import grade
+from envbuild.suite.output import Broken, SuiteOutput
+from envbuild.suite.plan import Plan, collect_check_files, subject_of
+from envbuild.suite.required import Subject
+from envbuild.user_files.collect import left_out_notes
+from envbuild.util.cache import cache_dir
+from envbuild.util.progress import Progress
+
+_LABELS = "org.envbuild."
+
+
+@dataclass(frozen=True, kw_only=True)
+class SmokeRequest:
+    """The options of `envbuild smoke`."""
+
+    framework: str | None = None
+    python: str | None = None
+    user: str | None = None
+    device: str = "auto"
+    gpus: str | None = None
+    expect: Mapping[str, str] = field(default_factory=dict)  # the versions that have to be loaded
+    targets: tuple[str, ...] = ()  # the compute capabilities that the binaries have to serve
+    settings: SuiteSettings = field(default_factory=SuiteSettings)
+    log: Path | None = None
+    cells: Mapping[str, Cell] = field(default_factory=dict)  # of the matrix file, by id
+
+
+@dataclass(frozen=True, kw_only=True)
+class StandaloneRun:
+    """A run outside a matrix, with what it ran on."""
+
+    run: Run
+    python: str
+    device: Device
+    dataset: Dataset
+
+
+def smoke_image(name: str, request: SmokeRequest, engine: Engine, store: Store, progress: Progress) -> StandaloneRun:
+    """Test an image, and pull it first if the engine lacks it."""
+    device = choose_device(engine, request.device, request.gpus)
+    image = engine.image(name) or _pulled(engine, name, progress)
+    if image.architecture != AMD64.oci:
+        raise InputError(f"{name} is for {image.architecture}", f"the suite tests {AMD64.docker} images")
+    # An image of envbuild's is held to the cell that it names, and has to do without a home or a user's name.
+    labels = image.config.get("Labels") or {}
+    claims = {key.removeprefix(_LABELS): value for key, value in labels.items() if key.startswith(_LABELS)}
+    is_ours = "cell" in claims and request.python in (None, PYTHON)
+    described = _described(name, claims, request) if is_ours else None
+    if described:
+        python = PYTHON
+        subjects = [described]
+        if device.kind == "gpu" and (why := why_cpu_only(request.cells[claims["cell"]])):
+            device = Device(why=why)
+    else:
+        found = find_in_image(engine, image, name, PYTHON if is_ours else request.python, request.framework)
+        python = found.python
+        subjects = _subjects(found, request, is_image=True)
+        if is_ours:
+            subjects = [_as_labelled(subject, claims) for subject in subjects]
+    tested = ImageUnderTest(
+        reference=image.id,
+        config_digest=engine.config_digest(image),
+        python=python,
+        user=request.user or NAMELESS,
+        environment={} if is_ours else {"HOME": "/tmp", "USER": "smoke"},
+    )
+    runner = DockerRunner(engine, identified(device, engine, image.id), None, progress)
+    from_path = is_ours and not request.python
+    return _test_each(name, subjects, tested, runner, request, store, progress, from_path=from_path)
+
+
+def _described(name: str, claims: Mapping[str, str], request: SmokeRequest) -> Subject | None:
+    """For a cell that is more than its labels tell, what the matrix file asks of it."""
+    cell, framework = request.cells.get(claims["cell"]), claims.get("framework")
+    if request.framework not in (None, framework):
+        return None
+    if cell is None:
+        if framework not in frameworks():
+            hint = f"pass -f with the matrix file that has {claims['cell']}"
+            raise InputError(f"{name} can't be tested by itself", "its checks are in its recipe", hint)
+        return None
+    subject = subject_of(cell, request.settings)
+    if not (subject.framework.recipe or cell.axes or subject.binaries or subject.nvcc):
+        return None
+    return replace(subject, expect={**subject.expect, **request.expect}, targets=request.targets or subject.targets)
+
+
+def _as_labelled(subject: Subject, claims: Mapping[str, str]) -> Subject:
+    name = subject.framework.name
+    if not (release := claims.get("version" if name == claims.get("framework") else f"axes.{name}")):
+        return subject
+    own = {
+        "framework": release,
+        "cuda": ".".join(claims.get("cuda", "").split(".")[:2]),
+        "python": claims.get("python"),
+    }
+    own["cudnn"] = claims.get("cudnn") if subject.framework.uses_cudnn else None
+    return replace(subject, expect={**own, **subject.expect}, compilers=claims.get("compilers") != "no")
+
+
+def _pulled(engine: Engine, name: str, progress: Progress) -> ImageInfo:
+    try:
+        with progress.step(f"pull {name}"):
+            engine.pull(name)
+    except MachineError as error:
+        if re.search("manifest unknown|not found|does not exist|invalid reference", error.why):
+            raise InputError(f"there is no image {name}", error.why, "`docker images` lists the local ones") from None
+        hint = error.hint or "`docker images` lists the local ones"
+        raise MachineError(f"{name} is not a local image, and can't be pulled", error.why, hint) from error
+    return engine.existing(name)
+
+
+def smoke_here(request: SmokeRequest, store: Store, progress: Progress) -> StandaloneRun:
+    """Test a Python of this machine."""
+    device = device_here(request.device, request.gpus)
+    usual = [*filter(None, map(shutil.which, ("python", "python3"))), sys.executable]
+    found = find_here([request.python] if request.python else usual, request.framework)
+    tested = ImageUnderTest(reference="", config_digest=None, python=found.python)
+    subjects = _subjects(found, request, is_image=False)
+    return _test_each("here", subjects, tested, HostRunner(device, progress), request, store, progress)
+
+
+def _subjects(found: Found, request: SmokeRequest, is_image: bool) -> list[Subject]:
+    def own(name: str) -> tuple[UserCheck, ...]:
+        return tuple(check for check in request.settings.checks if check.when.takes_name(name) and not check.when.axes)
+
+    return [
+        Subject(frameworks()[name], version, dict(request.expect), request.targets, True, is_image, own(name))
+        for name, version in found.frameworks.items()
+    ]
+
+
+def _test_each(
+    name: str,
+    subjects: Sequence[Subject],
+    image: ImageUnderTest,
+    runner: Runner,
+    request: SmokeRequest,
+    store: Store,
+    progress: Progress,
+    from_path: bool = False,
+) -> StandaloneRun:
+    """Test each framework in turn, and join the runs. With `from_path`, the checks start the `python` on PATH."""
+    settings, device = request.settings, runner.device
+    can_certify = subjects[0].is_image and device.kind == "gpu"
+    dataset = find_dataset(store, progress, settings.cifar10_images, can_certify)
+    log = request.log or cache_dir() / "logs" / (re.sub(r"[^\w.-]", "_", name)[-120:] + ".log")
+    log.parent.mkdir(parents=True, exist_ok=True)
+    log.write_bytes(b"")
+    runs = {}
+    try:
+        for subject in subjects:
+            for note in left_out_notes("the checks' files", collect_check_files(subject, settings).left_out):
+                progress.say(note)
+            framework = subject.framework.name
+            test = SuiteTest(
+                cell_id=framework,
+                title=f"{framework} in {name}" if subject.is_image else framework,
+                image=image,
+                plan=Plan(subject, settings, device, dataset, python="python" if from_path else None),
+                placement=Placement(device=device),
+                key=framework,
+                log=log,
+            )
+            runs[framework] = _run_now(runner, test)
+    finally:
+        runner.cancel()
+    run = joined(runs).model_copy(update={"log": str(log)})
+    return StandaloneRun(run=run, python=image.python, device=device, dataset=dataset)
+
+
+def _run_now(runner: Runner, test: SuiteTest) -> Run:
+    """Run one test and grade it. With no results file to note it in, a fault of the machine is raised."""
+    outcomes: list[SuiteOutput | Broken] = []
+    log_start = test.log.stat().st_size
+    runner.submit(test, outcomes.append)
+    runner.wait()
+    (outcome,) = outcomes
+    if isinstance(outcome, Broken) and outcome.cause:
+        raise outcome.cause
+    return grade(test.plan, outcome, test.image.config_digest, test.log, log_start)

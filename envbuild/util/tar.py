@@ -1,0 +1,117 @@
+"""Tar streams that depend on nothing but their entries: no clock, owner, umask or order of discovery."""
+
+from __future__ import annotations
+
+import functools
+import os
+import tarfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from envbuild.util.files import CHUNK, chunks
+
+BLOCK = 512
+END = bytes(2 * BLOCK)
+# 1980-01-02. Zip files, and so wheels built in the image, can't hold an earlier time in every zone.
+MTIME = 315619200
+
+
+@dataclass(frozen=True, slots=True)
+class Deflated:
+    """A file's content as a zip archive holds it."""
+
+    crc32: int
+    read: Callable[[], Iterable[bytes]]
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    path: str  # without a leading slash
+    size: int = 0
+    read: Callable[[], Iterable[bytes]] | None = None
+    mode: int = 0o644
+    link: str | None = None
+    deflated: Deflated | None = None
+
+    @classmethod
+    def of_bytes(cls, path: str, data: bytes, mode: int = 0o644) -> Entry:
+        return cls(path, len(data), lambda: [data], mode)
+
+    @classmethod
+    def of_file(cls, path: str, file: Path) -> Entry:
+        status = file.stat()
+        return cls(path, status.st_size, functools.partial(chunks, file), file_mode(status.st_mode))
+
+    def header(self) -> bytes:
+        info = tarfile.TarInfo(self.path)
+        info.size, info.mode, info.mtime = self.size, self.mode, MTIME
+        if self.link is not None:
+            info.type, info.linkname, info.mode = tarfile.SYMTYPE, self.link, 0o777
+        elif self.read is None:
+            info.type = tarfile.DIRTYPE
+        return info.tobuf(tarfile.GNU_FORMAT, "utf-8", "surrogateescape")
+
+
+def file_mode(mode: int) -> int:
+    return 0o755 if mode & 0o111 else 0o644
+
+
+def with_folders(entries: Iterable[Entry], writable: str | None = None) -> list[Entry]:
+    """Sorted, with every parent folder. Folders under `writable` are open to all, so any uid can `pip install`."""
+    by_path = {entry.path: entry for entry in entries}
+    for path in list(by_path):
+        while (path := path.rpartition("/")[0]) and path not in by_path:
+            is_writable = writable is not None and f"/{path}/".startswith(f"{writable}/")
+            by_path[path] = Entry(path, mode=0o777 if is_writable else 0o755)
+    return sorted(by_path.values(), key=lambda entry: entry.path.split("/"))
+
+
+def folder_entries(folder: Path, at: str, follow_links: bool = False) -> Iterator[Entry]:
+    """A folder's files, less any bytecode."""
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if name != "__pycache__"]
+        for file in (Path(parent, name) for name in (*files, *folders)):
+            path = f"{at}/{file.relative_to(folder).as_posix()}"
+            if file.is_symlink() and not (follow_links and file.is_file()):
+                yield Entry(path, link=os.readlink(file))
+            elif file.is_file():
+                yield Entry.of_file(path, file)
+
+
+def archive_size(entries: Iterable[Entry]) -> int:
+    return sum(len(entry.header()) + entry.size + -entry.size % BLOCK for entry in entries) + len(END)
+
+
+def archive(entries: Iterable[Entry]) -> Iterator[bytes]:
+    """An entry is looked at only once those before it have been read."""
+    return in_blocks(_pieces(entries))
+
+
+def _pieces(entries: Iterable[Entry]) -> Iterator[bytes]:
+    for entry in entries:
+        yield entry.header()
+        written = 0
+        for block in entry.read() if entry.read else ():
+            written += len(block)
+            yield block
+        if written != entry.size:
+            raise OSError(f"{entry.path} has {written} bytes, not {entry.size}")
+        yield bytes(-entry.size % BLOCK)
+    yield END
+
+
+def in_blocks(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """The same bytes, in blocks of about a megabyte. None is empty, which would end a chunked upload."""
+    pending = bytearray()
+    for piece in pieces:
+        if len(piece) >= CHUNK // 2:
+            yield from filter(None, (bytes(pending), piece))
+            pending.clear()
+        else:
+            pending += piece
+            if len(pending) >= CHUNK:
+                yield bytes(pending)
+                pending.clear()
+    if pending:
+        yield bytes(pending)
