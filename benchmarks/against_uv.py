@@ -19,8 +19,9 @@ from packaging.version import Version
 
 from envbuild.catalog import Catalog, frameworks
 from envbuild.catalog.nvidia import component_of
+from envbuild.lock.conflicts import RejectedError
 from envbuild.lock.downloads.cache import Store
-from envbuild.lock.wheels import RejectedError, WheelResolver
+from envbuild.lock.wheels import WheelResolver
 from envbuild.net.http import Http
 from envbuild.net.uv import Question, UnsatisfiableError, Uv
 from envbuild.solver.model import Cell, Request, glibc_of

@@ -16,6 +16,9 @@ _USERINFO = re.compile(r"(?<=://)[^/\s]+@")
 _ADDRESS = re.compile(r"https?://[^\s)`'\"]+")
 _CONDA_TOKEN = re.compile(r"/t/[^/]+(?=/|$)")  # the address works without it, given a login
 _NAMED_TOKEN = re.compile(r"(?:(?<=/auth/)|(?<=/priv/)|(?<=/token/))[^/]+")
+_SHORTEST_TOKEN = 16
+_PACKAGE_FILE = re.compile(r"\.(whl|conda|tar|tgz|zip|deb|json|html|git)\b")
+_PLAIN_WORD = re.compile(r"([A-Z]?[a-z]{1,14}|[A-Z]{1,8})\d{0,4}|\d{1,7}")
 
 
 def redact(text: str) -> str:
@@ -30,7 +33,9 @@ def redact_file_address(url: str, index_urls: Iterable[str]) -> str:
 
 
 def _without_secrets(url: str, is_secret: Callable[[str], bool]) -> str:
-    scheme, _, rest = url.partition("?")[0].partition("://")
+    """Return an address without its query, and with stars for each part of its path that is a secret."""
+    without_query = url.partition("?")[0]
+    scheme, _, rest = without_query.partition("://")
     host, slash, path = rest.partition("/")
     path = _CONDA_TOKEN.sub("", slash + path)
     path = _NAMED_TOKEN.sub("***", path)
@@ -38,15 +43,18 @@ def _without_secrets(url: str, is_secret: Callable[[str], bool]) -> str:
 
 
 def _looks_like_token(part: str) -> bool:
-    """Tell whether a part of a path is long and random, as the tokens of Gemfury, Cloudsmith and their like are."""
-    if len(part) < 16 or not re.fullmatch(r"[\w=~%-]+", part):
+    """Tell whether a part of a path may be a token, as Gemfury, Cloudsmith and their like put there.
+
+    That is any long part which doesn't read as words, as a version or as a package's file.
+    """
+    if len(part) < _SHORTEST_TOKEN or _PACKAGE_FILE.search(part):
         return False
-    words = re.findall("[A-Za-z0-9]{8,}", part)
-    return any(re.search(r"\d[A-Za-z]|[a-z][A-Z].*[a-z][A-Z]|^\d+$", word) for word in words)
+    words = re.findall("[A-Za-z0-9]+", part)
+    return not all(_PLAIN_WORD.fullmatch(word) for word in words)
 
 
 def printable(text: str) -> str:
-    """Text from a log, a file or a registry can't send the terminal codes."""
+    """Replace control characters, so that text from a log, a file or a registry can't send codes to the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text)
 
 
@@ -55,10 +63,17 @@ def _wrapped(line: str, columns: int) -> list[str]:
 
 
 class EnvbuildError(Exception):
+    """The base of envbuild's errors. Raised as itself, it is a negative answer, such as a stale lock.
+
+    `what` says what went wrong, `why` gives the cause, and `hint` says what to try. None of them holds a login.
+    """
+
     exit_code = NEGATIVE
 
     def __init__(self, what: str, why: str = "", hint: str = "") -> None:
-        self.what, self.why, self.hint = redact(what), redact(why).strip(), redact(hint)
+        self.what = redact(what)
+        self.why = redact(why).strip()
+        self.hint = redact(hint)
         super().__init__(f"{self.what}: {self.why}" if self.why else self.what)
 
     @property
@@ -67,6 +82,7 @@ class EnvbuildError(Exception):
         return f"{self} (try: {self.hint})" if self.hint else str(self)
 
     def render(self, columns: int = 10_000) -> str:
+        """Return the error as the command line prints it, wrapped to a width."""
         lines = [f"error: {self.what}"]
         for label, text in (("why", self.why), ("try", self.hint)):
             if text:
@@ -82,7 +98,7 @@ class InputError(EnvbuildError):
 
 
 class MachineError(EnvbuildError):
-    """The engine, GPU, disk or network got in the way. Says nothing about a cell."""
+    """The engine, GPU, disk or network got in the way. That says nothing about a cell."""
 
     exit_code = MACHINE
 
@@ -93,7 +109,7 @@ class BuildError(EnvbuildError):
 
 @contextlib.contextmanager
 def as_machine_error() -> Iterator[None]:
-    """A full disk or a folder that can't be written is the machine's doing."""
+    """Turn an OSError, such as a full disk or a folder that can't be written, into a MachineError."""
     try:
         yield
     except BrokenPipeError:
@@ -104,12 +120,16 @@ def as_machine_error() -> Iterator[None]:
 
 
 def first_few(lines: Sequence[str], count: int, total: int | None = None) -> str:
+    """Join the first `count` lines, and say how many more there are. `total` counts lines that were not passed in."""
+    shown = list(lines[:count])
     rest = (len(lines) if total is None else total) - count
-    return "\n".join([*lines[:count], *[f"and {rest} more"] * (rest > 0)])
+    if rest > 0:
+        shown.append(f"and {rest} more")
+    return "\n".join(shown)
 
 
 def did_you_mean(typed: str, valid: Iterable[str]) -> str:
-    """A clause to end a message with, or nothing if no valid word is near."""
+    """Return a clause that suggests the nearest valid word, or nothing if none is near."""
     import difflib
 
     near = difflib.get_close_matches(typed.lower(), list(valid), n=1)

@@ -86,7 +86,7 @@ class CombinationChecker:
         stack = cell.chosen
         if not stack.image.packages or stack.image.conda:  # what conda supplies is known only once it is locked
             return None
-        from envbuild.lock.wheels import RejectedError
+        from envbuild.lock.conflicts import RejectedError
 
         key = cell.id, stack.build, stack.image.packages, stack.image.glibc
         if key not in self._conflicts:

@@ -11,8 +11,8 @@ from packaging.utils import canonicalize_name
 
 from envbuild.catalog.model import CONDA
 from envbuild.catalog.nvidia import applicable
+from envbuild.lock.conflicts import RejectedError
 from envbuild.lock.file import Lock, LockedFile, python_of
-from envbuild.lock.wheels import RejectedError
 from envbuild.net import conda
 from envbuild.solver.model import Cell, Stack, glibc_of
 from envbuild.solver.supply import conda_cuda, from_conda, toolchain

@@ -12,6 +12,7 @@ from packaging.utils import canonicalize_name
 from envbuild.config.project import Project
 from envbuild.errors import MachineError
 from envbuild.lock.conda import CondaResolver, Environment
+from envbuild.lock.conflicts import RejectedError
 from envbuild.lock.downloads.cache import Store
 from envbuild.lock.file import (
     PYTHON_LAYER,
@@ -24,7 +25,7 @@ from envbuild.lock.file import (
 )
 from envbuild.lock.order import Unit, order_layers, unit_of, units_of
 from envbuild.lock.state import cell_inputs, is_current, needs_digest, origins_among, uses_apt
-from envbuild.lock.wheels import RejectedError, Resolved, Supplied, WheelResolver
+from envbuild.lock.wheels import Resolved, Supplied, WheelResolver
 from envbuild.net.uv import Uv
 from envbuild.solver.matrix import choice_of
 from envbuild.solver.model import Cell, glibc_of

@@ -39,7 +39,7 @@ class Origins:
             if name in chosen and name not in question.origins and self._is_binding(name, chosen[name], stack):
                 question = _from_index(question, name, chosen[name])
         for _ in range(_MOST_ROUNDS):
-            found = self.uv.resolve(question)
+            found = self._ask_uv(question)
             narrower = question
             for wheels in found.values():
                 narrower = self._corrected(narrower, wheels[0], chosen, stack)
@@ -48,11 +48,21 @@ class Origins:
             question = narrower
         raise UnsatisfiableError(f"the indexes offer only builds for other hardware: {', '.join(question.constraints)}")
 
+    def _ask_uv(self, question: WheelQuestion) -> dict[str, list[Wheel]]:
+        """Resolve once. A partial mirror that has a release only for another Python must not hide the other files."""
+        try:
+            return self.uv.resolve(question)
+        except UnsatisfiableError:
+            if not self.uv.search_path(question.project_indexes).may_mix_indexes:
+                raise
+        return self.uv.resolve(replace(question, pools_indexes=True))
+
     def _corrected(
         self, question: WheelQuestion, wheel: Wheel, chosen: Mapping[str, PackageIndex | None], stack: Stack
     ) -> WheelQuestion:
         """Return a question that rules this wheel out, or the same one if the wheel may be taken."""
-        name, path = wheel.name, self.uv.search_path(question.project_indexes)
+        name = wheel.name
+        path = self.uv.search_path(question.project_indexes)
         if name not in question.origins and name in chosen and self._is_binding(name, chosen[name], stack):
             return _from_index(question, name, chosen[name])
         is_tied = name in self.uv.origins_of(question)
@@ -123,6 +133,7 @@ def _is_for_other_hardware(name: str, label: str | None, stack: Stack) -> bool:
 
 
 def _is_same_file(file: ListedFile, wheel: Wheel) -> bool:
+    """Tell by its address or its hash whether an index's file is the wheel that uv chose."""
     return unquote(file.url) == unquote(wheel.url) or bool(file.sha256 and file.sha256 == wheel.sha256)
 
 

@@ -1,4 +1,4 @@
-"""How a lock stands to the cells of a matrix: current, stale or rejecting."""
+"""Tells whether a lock is current for the cells of a matrix, and what it lacks if it is not."""
 
 from __future__ import annotations
 
@@ -17,35 +17,50 @@ from envbuild.util.versions import ver
 
 
 def needs_digest(base: str) -> bool:
+    """Tell whether a base comes from a registry, so that the lock has to pin it."""
     return not base.startswith(BOOTSTRAP)
 
 
 def uses_apt(image: ImageSettings) -> bool:
-    """Whether building the base takes packages that the lock doesn't name."""
+    """Tell whether building the base takes packages that the lock doesn't name."""
     return bool(image.base.startswith(BOOTSTRAP) or image.compilers or image.apt)
 
 
 def cell_inputs(cell: Cell, project: Project) -> str:
-    """What the user asked for, and none of the catalog's pins: a newer envbuild must not make a lock stale."""
-    build, _, _, _, image = cell.chosen
-    lifted = "numpy-abi" in project.context.ignored
-    libraries = [it.libraries for it in cell.chosen.builds if it.limits]
-    more = [sorted(image.conda), sorted(image.conda_omit), image.devel, image.gcc, needs_nvcc(cell.chosen), libraries]
-    asked = cell.id, build.index and build.index.name, sorted(image.packages), lifted
+    """Return a hash of what the user asked of a cell. The lock is stale for the cell once that changes.
+
+    None of the catalog's pins go into it, since a newer envbuild must not make a lock stale. For the same reason, a
+    group of settings is hashed only where it is used. Users' locks depend on the position of every value.
+    """
+    stack = cell.chosen
+    image = stack.image
+    framework_index = stack.build.index.name if stack.build.index else None
+    lifts_numpy_limit = "numpy-abi" in project.context.ignored
+    hashed: list[object] = [cell.id, framework_index, sorted(image.packages), lifts_numpy_limit]
+
+    libraries = [build.libraries for build in stack.builds if build.limits]
+    from_conda = [sorted(image.conda), sorted(image.conda_omit), image.devel, image.gcc, needs_nvcc(stack), libraries]
     rewrites = [sorted(image.replacements), sorted(image.exclusions)]
-    return fingerprint(*asked, *(more if any(more) else ()), *(rewrites if any(rewrites) else ()))[:16]
+    # An index's address may differ from one machine to the next, and its name doesn't.
+    searched = [[index.name for index in image.indexes]]
+    for group in (from_conda, rewrites, searched):
+        if any(group):
+            hashed += group
+    return fingerprint(*hashed)[:16]
 
 
 def origins_among(cell: Cell, files: Sequence[LockedFile]) -> dict[str, str]:
     """Return the name of the index that the user chose for each of these files' packages that has one."""
     chosen = indexes_by_package(cell.chosen.image.origins, python_of(files))
     names = sorted(chosen.keys() & {file.name for file in files if file.is_wheel})
-    return {name: index.name if (index := chosen[name]) else "" for name in names}
+    indexes = {name: chosen[name] for name in names}
+    return {name: index.name if index else "" for name, index in indexes.items()}
 
 
 def _meets_demands(lock: Lock, cell: Cell) -> bool:
     """Tell whether a cell's wheels have the indexes, hashes and limits that its dependency files ask for."""
-    image, files = cell.chosen.image, lock.files_of(cell.id)
+    image = cell.chosen.image
+    files = lock.files_of(cell.id)
     if lock.cells[cell.id].origins != origins_among(cell, files):
         return False
     wheels = {file.name: file for file in files if file.is_wheel}
@@ -57,6 +72,7 @@ def _meets_demands(lock: Lock, cell: Cell) -> bool:
 
 
 def is_current(lock: Lock, cell: Cell, project: Project) -> bool:
+    """Tell whether the lock's pins for a cell, or its refusal of the cell, still answer what the user asks."""
     locked = lock.cells.get(cell.id)
     if locked is None or locked.inputs != cell_inputs(cell, project):
         return False
@@ -71,7 +87,7 @@ def is_rejected(lock: Lock, cell: Cell, project: Project) -> bool:
 
 
 def staleness(lock: Lock, cells: Sequence[Cell], selected: Collection[str], project: Project) -> list[str]:
-    """Why the lock would have to change, a line for each cause."""
+    """Say why the lock would have to change, a line for each cause."""
     allowed = {cell.id: cell for cell in cells if not cell.reasons}
     causes = [f"{name} is no longer in the matrix" for name in lock.cells if name not in allowed]
     return causes + unlocked(lock, [cell for name, cell in allowed.items() if name in selected], project)
@@ -81,36 +97,38 @@ def unlocked(lock: Lock, cells: Sequence[Cell], project: Project) -> list[str]:
     """Say what the lock lacks for these allowed cells, a line for each cause."""
     causes = []
     for cell in cells:
-        name, base = cell.id, cell.chosen.image.base
-        if not is_current(lock, cell, project):
-            causes.append(
-                f"{name} has other packages or another base" if name in lock.cells else f"{name} is not locked"
-            )
+        base = cell.chosen.image.base
+        if cell.id not in lock.cells:
+            causes.append(f"{cell.id} is not locked")
+        elif not is_current(lock, cell, project):
+            causes.append(f"{cell.id} has other packages or another base")
         elif cell.request.key not in lock.choices:
-            causes.append(f"{name} is asked for in other words than when it was locked")
+            causes.append(f"{cell.id} is asked for in other words than when it was locked")
         if needs_digest(base) and base not in lock.bases:
             causes.append(f"the base {base} is not locked")
     return list(dict.fromkeys(causes))
 
 
 def with_rejections(lock: Lock, cells: Sequence[Cell], project: Project) -> list[Cell]:
-    """The cells, with those that the resolver refused marked as rejected."""
+    """Return the cells, with those that the resolver refused marked as rejected."""
 
     def judged(cell: Cell) -> Cell:
         locked = None if cell.reasons else lock.cells.get(cell.id)
         if locked and locked.rejected and is_current(lock, cell, project):
-            return cell.rejected(*(Reason(it.rule, it.axis, it.message, it.source) for it in locked.rejected))
+            reasons = [Reason(stored.rule, stored.axis, stored.message, stored.source) for stored in locked.rejected]
+            return cell.rejected(*reasons)
         return cell
 
     return list(map(judged, cells)) if lock.cells else list(cells)
 
 
 def changes(old: Lock, new: Lock) -> list[str]:
-    """What has moved, a line for each. A first lock has moved nothing."""
+    """Say what differs between two locks, a line for each change. A first lock has changed nothing."""
     lines = [f"dropped {name}" for name in old.cells if name not in new.cells]
     lines += [f"added {name}" for name in new.cells if old.cells and name not in old.cells]
     for name in sorted(old.cells.keys() & new.cells.keys()):
-        before, after = ({file.name: file.version for file in lock.files_of(name)} for lock in (old, new))
+        before = {file.name: file.version for file in old.files_of(name)}
+        after = {file.name: file.version for file in new.files_of(name)}
         for package in sorted(before.keys() | after.keys()):
             if before.get(package) != after.get(package):
                 lines.append(f"{package}: {before.get(package, 'none')} -> {after.get(package, 'none')}")

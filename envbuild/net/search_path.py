@@ -20,6 +20,7 @@ class SearchPath:
 
     @property
     def indexes(self) -> tuple[PackageIndex, ...]:
+        """Every index, in the order of the search."""
         return (*self.extras, self.default) if self.default else self.extras
 
     @property
@@ -30,8 +31,11 @@ class SearchPath:
         """
         return any(index != self.default for index in self.added)
 
-    def uv_variables(self) -> dict[str, str]:
-        """Return the environment variables that tell uv of the added indexes. Unlike flags, they hide a login."""
+    def uv_variables(self, pools_indexes: bool = False) -> dict[str, str]:
+        """Return the environment variables that tell uv of the added indexes. Unlike flags, they hide a login.
+
+        With `pools_indexes`, uv chooses among the files of all indexes at once, as pip does.
+        """
         variables = {}
         if self.default and self.default in self.added:
             variables["UV_DEFAULT_INDEX"] = _with_name(self.default)
@@ -44,7 +48,7 @@ class SearchPath:
             if values:
                 variables[name] = separator.join(filter(None, [os.environ.get(name), *values]))
         if self.may_mix_indexes:
-            variables["UV_INDEX_STRATEGY"] = "unsafe-first-match"
+            variables["UV_INDEX_STRATEGY"] = "unsafe-best-match" if pools_indexes else "unsafe-first-match"
         return variables
 
 

@@ -1,9 +1,10 @@
-"""uv, which resolves Python packages under the user's own index settings."""
+"""Runs uv to resolve Python packages, under the index settings of the user and of the project."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import os
 import re
 import subprocess
@@ -17,7 +18,7 @@ from urllib.parse import unquote, urlsplit
 
 import tomli_w
 from packaging import tags
-from packaging.utils import parse_wheel_filename
+from packaging.utils import BuildTag, parse_wheel_filename
 from uv import find_uv_bin
 
 from envbuild.catalog.model import PYPI, Index
@@ -45,6 +46,8 @@ class UnsatisfiableError(Exception):
 
 @dataclass(frozen=True)
 class Wheel:
+    """A file that uv found, and the name under which the lock notes its index."""
+
     name: str
     version: str
     filename: str
@@ -56,6 +59,8 @@ class Wheel:
 
 @dataclass(frozen=True)
 class WheelQuestion:
+    """One request to uv: what to resolve, for which Python and system, and where to look."""
+
     requirements: Sequence[str]
     python: Ver
     glibc: Ver
@@ -69,11 +74,15 @@ class WheelQuestion:
     origins: Mapping[str, PackageIndex] = field(default_factory=dict)  # the one index of each of these packages
     platform: Platform = AMD64
     refresh: bool = False  # ask the indexes again, whatever uv remembers of them
+    pools_indexes: bool = False  # take a release's files from any index, and not only from the first that lists it
 
 
 class Uv:
+    """The uv program, run in a project's folder so that it finds that project's settings."""
+
     def __init__(self, http: Http, folder: Path) -> None:
-        self.http, self.folder = http, folder
+        self.http = http
+        self.folder = folder
         self.search_path = functools.cache(self._search_path)
 
     def _run(self, *arguments: str, variables: Mapping[str, str] | None = None) -> subprocess.CompletedProcess[str]:
@@ -95,6 +104,7 @@ class Uv:
 
     @functools.cached_property
     def _pypi_url(self) -> str:
+        """The index that uv uses when it has no settings at all."""
         unset = {name: "" for name in os.environ if name.startswith("UV_") and "CACHE" not in name}
         return self._configured_urls("--no-config", variables=unset)[0]
 
@@ -123,45 +133,49 @@ class Uv:
         return [self.http.remember_login(index.url) for index in (path.default, *path.extras) if not index.flat]
 
     def _remember(self, name: str, url: str) -> None:
+        """Give the HTTP client an index's login, from uv's variables for its name or else from its address."""
         variable = "UV_INDEX_" + re.sub(r"\W", "_", name).upper()
-        login = os.environ.get(f"{variable}_USERNAME", ""), os.environ.get(f"{variable}_PASSWORD", "")
-        self.http.remember_login(url, login if any(login) else None)
+        username = os.environ.get(f"{variable}_USERNAME", "")
+        password = os.environ.get(f"{variable}_PASSWORD", "")
+        self.http.remember_login(url, (username, password) if username or password else None)
 
     @functools.cached_property
     def named_indexes(self) -> dict[str, str]:
+        """The address of each index that has a name in uv's settings."""
         named: dict[str, str] = {}
-        paths = [Path("/etc/uv/uv.toml"), config_home() / "uv" / "uv.toml"]
-        for folder in reversed([self.folder, *self.folder.parents]):
-            paths += [folder / "pyproject.toml", folder / "uv.toml"]
-        for path in [Path(os.environ["UV_CONFIG_FILE"])] if "UV_CONFIG_FILE" in os.environ else paths:
+        for path in _settings_files(self.folder):
             with contextlib.suppress(OSError, ValueError):  # uv itself reports a broken file
                 settings = tomllib.loads(path.read_text(encoding="utf-8"))
-                settings = settings.get("tool", {}).get("uv", {}) if path.name == "pyproject.toml" else settings
-                named |= {row["name"]: row["url"] for row in settings.get("index", ()) if {"name", "url"} <= set(row)}
+                if path.name == "pyproject.toml":
+                    settings = settings.get("tool", {}).get("uv", {})
+                tables = settings.get("index", ())
+                named |= {table["name"]: table["url"] for table in tables if {"name", "url"} <= set(table)}
         return named | _indexes_in_environment()
 
     def address(self, index: Index) -> str:
-        """A uv index of the same name stands in for a framework's own."""
+        """Return the address of a framework's own index. A uv index of the same name stands in for it."""
         return self.named_indexes.get(index.name, index.url)
 
     def resolve(self, question: WheelQuestion) -> dict[str, list[Wheel]]:
-        """Each package's usable wheels, best first."""
+        """Return each package's usable wheels, best first. Raises UnsatisfiableError if there is no solution."""
+        variables = self.search_path(question.project_indexes).uv_variables(question.pools_indexes)
         with tempfile.TemporaryDirectory(prefix="envbuild-") as scratch:
             output = Path(scratch, "pylock.toml")
-            arguments = [*self._arguments(question, Path(scratch)), "--output-file", str(output)]
-            done = self._run(*arguments, variables=self.search_path(question.project_indexes).uv_variables())
+            arguments = self._arguments(question, Path(scratch))
+            done = self._run(*arguments, "--output-file", str(output), variables=variables)
             report = redact(done.stderr)
             if done.returncode == 1 and "No solution found" in report and not _blames_machine(report):
                 raise UnsatisfiableError(_plainly(report))
             if done.returncode:
-                raise MachineError(
-                    "uv can't resolve packages", report, "check the network, and your uv and pip settings"
-                )
+                hint = "check the network, and your uv and pip settings"
+                raise MachineError("uv can't resolve packages", report, hint)
             packages = tomllib.loads(output.read_text(encoding="utf-8")).get("packages", [])
-        rank = {tag: place for place, tag in enumerate(_image_tags(question.python, question.glibc, question.platform))}
+        best_first = _image_tags(question.python, question.glibc, question.platform)
+        rank = {tag: place for place, tag in enumerate(best_first)}
         return {package["name"]: self._wheels(package, rank, question, output.parent) for package in packages}
 
     def _arguments(self, question: WheelQuestion, scratch: Path) -> list[str]:
+        """Write a question into files in `scratch`, and return the arguments that put it to uv."""
         project: dict[str, Any] = {
             "project": {"name": "envbuild-cell", "version": "0", "dependencies": list(question.requirements)}
         }
@@ -173,14 +187,12 @@ class Uv:
             (scratch / "pylock.toml").write_text(tomli_w.dumps(earlier), encoding="utf-8")
         # Where uv knows no such glibc, take the next one up, and _wheels drops the files that are too new.
         glibc_minor = next((minor for minor in _GLIBC_MINORS if (2, minor) >= question.glibc), _GLIBC_MINORS[-1])
-        arguments = [str(scratch / "pyproject.toml"), "--only-binary", ":all:", "--python-version"]
-        arguments += [
-            dotted(question.python),
-            "--python-platform",
-            f"{question.platform.machine}-manylinux_2_{glibc_minor}",
-        ]
-        for option in ("constraints", "overrides", "excludes"):
-            if lines := getattr(question, option):
+        arguments = [str(scratch / "pyproject.toml"), "--only-binary", ":all:"]
+        arguments += ["--python-version", dotted(question.python)]
+        arguments += ["--python-platform", f"{question.platform.machine}-manylinux_2_{glibc_minor}"]
+        lists = {"constraints": question.constraints, "overrides": question.overrides, "excludes": question.excludes}
+        for option, lines in lists.items():
+            if lines:
                 (scratch / f"{option}.txt").write_text("\n".join(lines), encoding="utf-8")
                 arguments += [f"--{option}", str(scratch / f"{option}.txt")]
         flags = {
@@ -193,9 +205,10 @@ class Uv:
     def origins_of(self, question: WheelQuestion) -> dict[str, PackageIndex]:
         """Return the one index of each package that has one. The user's choice beats the framework's own index."""
         origins = {}
-        if own := question.index:
-            origins = dict.fromkeys(own.projects, PackageIndex(self.address(own), own.name, own.flat))
-            self._remember(own.name, self.address(own))
+        if framework_index := question.index:
+            origin = PackageIndex(self.address(framework_index), framework_index.name, framework_index.flat)
+            origins = dict.fromkeys(framework_index.projects, origin)
+            self._remember(origin.name, origin.url)
         return origins | {name: self.mirrored(index) for name, index in question.origins.items()}
 
     def _sources(self, question: WheelQuestion) -> dict[str, Any]:
@@ -211,7 +224,8 @@ class Uv:
     def _wheels(
         self, package: Mapping[str, Any], rank: Mapping[tags.Tag, int], question: WheelQuestion, scratch: Path
     ) -> list[Wheel]:
-        ranked = []
+        """Return the wheels of a package in uv's answer that the image can use, in the order that pip prefers."""
+        ranked: list[tuple[tuple[int, BuildTag, str], Wheel]] = []
         for file in package.get("wheels", ()):
             url = file.get("url") or (scratch / file["path"]).resolve().as_uri()
             filename = file.get("name") or unquote(urlsplit(url).path.rpartition("/")[2])
@@ -220,13 +234,15 @@ class Uv:
                 sha256 = file.get("hashes", {}).get("sha256")
                 index = self._index_name(package["name"], url, question)
                 wheel = Wheel(package["name"], package["version"], filename, url, file.get("size"), sha256, index)
-                ranked.append((-min(places), build, filename, wheel))
+                preference = (-min(places), build, filename)
+                ranked.append((preference, wheel))
         if not ranked:
             raise UnsatisfiableError(
                 f"{package['name']} {package.get('version', '')} has no wheel for Python "
                 f"{dotted(question.python[:2])} on glibc {dotted(question.glibc)}"
             )
-        return [entry[3] for entry in sorted(ranked, key=lambda entry: entry[:3], reverse=True)]
+        ranked.sort(key=operator.itemgetter(0), reverse=True)
+        return [wheel for _, wheel in ranked]
 
     def _index_name(self, project: str, url: str, question: WheelQuestion) -> str:
         """Return the name under which the lock notes a file's index. One with no name counts as a mirror of PyPI."""
@@ -234,18 +250,32 @@ class Uv:
         if origin and origin.name:
             return origin.name
         default = self.search_path(question.project_indexes).default
-        default_url = default and self.http.remember_login(default.url)
-        named = {name: self.http.remember_login(address).rstrip("/") for name, address in self.named_indexes.items()}
-        host = urlsplit(url).netloc
-        return next((name for name, at in named.items() if at != default_url and urlsplit(at).netloc == host), PYPI)
+        default_url = self.http.remember_login(default.url) if default else None
+        for name, address in self.named_indexes.items():
+            without_login = self.http.remember_login(address).rstrip("/")
+            if without_login != default_url and urlsplit(without_login).netloc == urlsplit(url).netloc:
+                return name
+        return PYPI
+
+
+def _settings_files(folder: Path) -> list[Path]:
+    """List the files from which uv may take its settings in a folder. A later one wins."""
+    if "UV_CONFIG_FILE" in os.environ:
+        return [Path(os.environ["UV_CONFIG_FILE"])]
+    paths = [Path("/etc/uv/uv.toml"), config_home() / "uv" / "uv.toml"]
+    for parent in reversed([folder, *folder.parents]):
+        paths += [parent / "pyproject.toml", parent / "uv.toml"]
+    return paths
 
 
 def _indexes_in_environment() -> dict[str, str]:
+    """Return the indexes that uv's variables give as NAME=URL."""
     listed = f"{os.environ.get('UV_INDEX', '')} {os.environ.get('UV_DEFAULT_INDEX', '')}"
     return dict(re.findall(r"(?:^|\s)([\w.-]+)=(\S+)", listed))
 
 
 def _image_tags(python: Ver, glibc: Ver, platform: Platform) -> Iterable[tags.Tag]:
+    """Yield the wheel tags that an image accepts, best first."""
     platforms = []
     for minor in range(glibc[1], 4, -1):
         platforms.append(f"manylinux_2_{minor}_{platform.machine}")
@@ -253,18 +283,21 @@ def _image_tags(python: Ver, glibc: Ver, platform: Platform) -> Iterable[tags.Ta
             platforms.append(f"{_LEGACY_TAGS[minor]}_{platform.machine}")
     platforms.append(f"linux_{platform.machine}")
     interpreter = f"cp{python[0]}{python[1]}"
-    yield from tags.cpython_tags(python[:2], [interpreter + ("m" if python[:2] < (3, 8) else "")], platforms)
+    abi = f"{interpreter}m" if python[:2] < (3, 8) else interpreter
+    yield from tags.cpython_tags(python[:2], [abi], platforms)
     yield from tags.compatible_tags(python[:2], interpreter, platforms)
 
 
 def _blames_machine(report: str) -> bool:
-    """uv takes an index that refuses a login, or being offline, for a missing package."""
+    """Tell whether uv failed for a refused login or a lack of network, both of which it takes for a missing package."""
     return re.search(r"authentication credentials|\b40[13]\b [A-Z]|network was disabled", report) is not None
 
 
 def _plainly(report: str) -> str:
-    """uv's proof on one line, without its markers and hints."""
-    proof = re.split(r"\n\s*hint:", report.partition("No solution found")[2].partition("\n")[2])[0]
+    """Return uv's proof that there is no solution on one line, without its markers and hints."""
+    _, _, conclusion = report.partition("No solution found")
+    _, _, explanation = conclusion.partition("\n")
+    proof = re.split(r"\n\s*hint:", explanation)[0]
     proof = re.sub(r"\{[^{}]*\}|^\s*(cause:|╰─▶)", "", proof)
     proof = " ".join(proof.split()).replace("envbuild-cell depends on", "the cell needs")
     proof = proof.replace("you require", "the cell needs").replace("your requirements", "the cell's requirements")

@@ -63,6 +63,8 @@ def left_out_notes(what: str, left_out: Mapping[str, str]) -> Iterable[str]:
 
 
 class _Walk:
+    """Collects one named file or folder. `top` is the folder of the file that names it."""
+
     def __init__(self, top: Path, is_for_image: bool) -> None:
         self._top = top.resolve()
         self._is_for_image = is_for_image
@@ -71,6 +73,7 @@ class _Walk:
         self._start = self._top
 
     def collect(self, name: str) -> Collected:
+        """Collect what a name stands for. A file that is named on its own always goes in."""
         self._start = self._top / name
         if self._start.is_dir():
             ignore_files = ignore_files_for(self._top, self._start) if self._is_for_image else []
@@ -112,7 +115,8 @@ class _Walk:
         self, folder: Path, ignore_files: Sequence[IgnoreFile], above: tuple[Path, ...], ignoring: IgnoreFile
     ) -> None:
         """Look in an ignored folder for files that are taken back. If there are none, only the folder is noted."""
-        file_count, left_out = len(self._found.files), dict(self._found.left_out)
+        file_count = len(self._found.files)
+        left_out = dict(self._found.left_out)
         self._visit(folder, ignore_files, above)
         if len(self._found.files) == file_count:
             self._found.left_out = left_out
@@ -137,7 +141,7 @@ class _Walk:
         return path.relative_to(self._start if named_secret else self._top)
 
     def _reason_against_link(self, link: Path, above: tuple[Path, ...]) -> str | None:
-        """A link is replaced by what it leads to, so that must be fit to go in as well."""
+        """Return why a link is left out, or None. It is replaced by its target, which must be fit to go in too."""
         target = Path(os.path.realpath(link))
         if any(folder.is_relative_to(target) for folder in above):
             return "a link to a folder that holds it"

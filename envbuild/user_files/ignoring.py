@@ -1,10 +1,11 @@
-"""The patterns of .dockerignore and .gitignore files."""
+"""Reads .dockerignore and .gitignore files, and tells which paths they leave out."""
 
 from __future__ import annotations
 
+import fnmatch
 import posixpath
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,77 +14,123 @@ import pathspec
 from envbuild.errors import InputError
 from envbuild.util.text import read_text
 
-DOCKERIGNORE, GITIGNORE = ".dockerignore", ".gitignore"
+DOCKERIGNORE = ".dockerignore"
+GITIGNORE = ".gitignore"
+
+# To pathspec, a pattern that matches a folder matches all inside it too. With this name, which no file can have, at
+# the end of both the pattern and the path, it matches only the path itself.
+_END = "\0"
+
+
+@dataclass(frozen=True)
+class _Rule:
+    """One line of an ignore file."""
+
+    glob: str  # from the file's own folder
+    ignores: bool  # False for a line that starts with `!`
+    folders_only: bool
+    pattern: pathspec.Pattern
+
+    def matches(self, name: str, is_folder: bool) -> bool:
+        """Tell whether the rule is about this very path, whatever it says of the folders above."""
+        return (is_folder or not self.folders_only) and self.pattern.match_file(f"{name}/{_END}") is not None
+
+    def reaches_inside(self, folder: Sequence[str]) -> bool:
+        """Tell whether the rule could match a path inside the folder that has these names."""
+        parts = self.glob.split("/")
+        for part, name in zip(parts, folder, strict=False):
+            if part == "**":
+                return True
+            if not fnmatch.fnmatchcase(name, part):
+                return False
+        return len(parts) > len(folder)
 
 
 @dataclass(frozen=True)
 class IgnoreFile:
-    """One file's patterns, which are about the paths under its folder."""
+    """One file's rules, which are about the paths under its folder."""
 
     path: Path
-    patterns: tuple[pathspec.Pattern, ...]
+    rules: tuple[_Rule, ...]
+    spared_depth: int = 0  # a rule that matches only a folder this deep, or less deep, ignores nothing inside it
 
-    def verdict(self, path: Path, is_folder: bool) -> bool | None:
-        """Return whether a path is ignored, or None if no pattern is about it. The last pattern that matches wins."""
-        matching = self._matching(path, is_folder)
-        return matching[-1].include if matching else None
-
-    def _matching(self, path: Path, is_folder: bool) -> list[pathspec.Pattern]:
-        if self.path.parent not in path.parents:
-            return []
-        name = path.relative_to(self.path.parent).as_posix()
-        matches = [(pattern, pattern.match_file(f"{name}/" if is_folder else name)) for pattern in self.patterns]
-        if self.path.name == DOCKERIGNORE:
-            return [pattern for pattern, match in matches if match]
-        # To git, a pattern that matches a folder says nothing more about the paths inside it.
-        return [pattern for pattern, match in matches if match and _matches_itself(pattern, name, is_folder)]
+    @property
+    def is_dockers(self) -> bool:
+        """Whether it is a .dockerignore."""
+        return self.path.name == DOCKERIGNORE
 
     @property
     def may_take_back(self) -> bool:
-        """Tell whether a file inside an ignored folder can still be included. Docker allows that, and git doesn't."""
-        return self.path.name == DOCKERIGNORE and any(pattern.include is False for pattern in self.patterns)
+        """Whether a file inside an ignored folder can still be included. Docker allows that, and git doesn't."""
+        return self.is_dockers and not all(rule.ignores for rule in self.rules)
+
+    def verdict(self, path: Path, is_folder: bool) -> bool | None:
+        """Return whether a path is ignored, or None if no rule is about it. The last rule that matches wins.
+
+        To Docker, a rule that matches a folder is about all inside it. Git never looks inside an ignored folder.
+        """
+        if self.path.parent not in path.parents:
+            return None
+        parts = path.relative_to(self.path.parent).parts
+        name = "/".join(parts)
+        depths = range(self.spared_depth + 1, len(parts)) if self.is_dockers else ()
+        folders = ["/".join(parts[:depth]) for depth in depths]
+        for rule in reversed(self.rules):
+            if rule.matches(name, is_folder) or any(rule.matches(folder, True) for folder in folders):
+                return rule.ignores
+        return None
 
     def sparing(self, folder: Path) -> IgnoreFile:
-        """Return the patterns that still apply inside a folder which the user has named although it is ignored."""
-        parents = [parent for parent in (folder, *folder.parents) if self.path.parent in parent.parents]
-        if not any(self.verdict(parent, is_folder=True) for parent in parents):
+        """Return the file as it applies inside a folder which the user has named although it is ignored.
+
+        Where a `!` line picks from that folder, the user has said what of it goes in, and nothing more is spared.
+        """
+        if not self.verdict(folder, is_folder=True):
             return self
-        about_it = [pattern for parent in parents for pattern in self._matching(parent, is_folder=True)]
-        return replace(self, patterns=tuple(pattern for pattern in self.patterns if pattern not in about_it))
-
-
-def _matches_itself(pattern: pathspec.Pattern, name: str, is_folder: bool) -> bool:
-    """Tell whether a pattern that takes in a path would do so even if it didn't take in the path's folder."""
-    parent, _, last = name.rpartition("/")
-    if not parent or not pattern.match_file(f"{parent}/") or pattern.include:
-        return True
-    return pattern.match_file(f"{last}/" if is_folder else last) is not None
+        parts = folder.relative_to(self.path.parent).parts
+        if any(not rule.ignores and rule.reaches_inside(parts) for rule in self.rules):
+            return self
+        return replace(self, spared_depth=len(parts))
 
 
 def read_ignore_file(path: Path) -> list[IgnoreFile]:
-    """Return the file's patterns as a list of one, or an empty list if there is no such file."""
+    """Return the file as a list of one, or an empty list if there is no such file."""
     if not path.is_file():
         return []
-    lines = read_text(path).split("\n")
-    try:
-        patterns = pathspec.PathSpec.from_lines("gitignore", _anchored(lines) if path.name == DOCKERIGNORE else lines)
-    except (ValueError, re.error) as error:
-        raise InputError(f"{path} has a pattern that can't be read", str(error)) from None
-    return [IgnoreFile(path, tuple(pattern for pattern in patterns.patterns if pattern.include is not None))]
-
-
-def _anchored(lines: Iterable[str]) -> list[str]:
-    """Write Docker's patterns as git's. Docker's all start at the top folder, and match files and folders alike."""
-    patterns = []
-    for line in lines:
+    is_dockers = path.name == DOCKERIGNORE
+    rules = []
+    for line in read_text(path).split("\n"):
         if line.startswith("#") or not line.strip():
             continue
-        sign = "!" if line.strip().startswith("!") else ""
-        pattern = posixpath.normpath(line.strip().removeprefix("!").strip()).lstrip("/")
-        pattern = re.sub(r"(^|/)\*\*(?=[^/*])", r"\1**/*", pattern)  # as in **.log
-        if pattern != ".":
-            patterns.append(f"{sign}/{pattern}")
-    return patterns
+        try:
+            rules.append(_docker_rule(line) if is_dockers else _git_rule(line))
+        except (ValueError, re.error):
+            if is_dockers:  # Docker refuses such a line too, and to git it matches nothing
+                raise InputError(f"{path} has a pattern that can't be read", line.strip()) from None
+    return [IgnoreFile(path, tuple(rules))]
+
+
+def _git_rule(line: str) -> _Rule:
+    """Read a line of a .gitignore. A pattern with no slash before its end matches at any depth."""
+    line = re.sub(r"(?<!\\) +$", "", line)
+    glob = line.removeprefix("!").rstrip("/")
+    glob = glob.removeprefix("/") if "/" in glob else f"**/{glob}"
+    return _rule(glob, ignores=not line.startswith("!"), folders_only=line.endswith("/"))
+
+
+def _docker_rule(line: str) -> _Rule:
+    """Read a line of a .dockerignore. Its patterns all start at the top folder, and match files and folders alike."""
+    line = line.strip()
+    glob = posixpath.normpath(line.removeprefix("!").strip()).lstrip("/")
+    glob = re.sub(r"(^|/)\*\*(?=[^/*])", r"\1**/*", glob)  # as in **.log
+    return _rule(glob, ignores=not line.startswith("!"), folders_only=False)
+
+
+def _rule(glob: str, ignores: bool, folders_only: bool) -> _Rule:
+    if glob.rpartition("/")[2] == "**":  # this is all inside a folder, and not the folder itself
+        glob += "/*"
+    (pattern,) = pathspec.PathSpec.from_lines("gitignore", [f"/{glob}/{_END}"]).patterns
+    return _Rule(glob, ignores, folders_only, pattern)
 
 
 def ignore_files_for(top: Path, named: Path) -> list[IgnoreFile]:
@@ -104,9 +151,14 @@ def ignore_files_for(top: Path, named: Path) -> list[IgnoreFile]:
 
 
 def ignored_by(files: Sequence[IgnoreFile], path: Path, is_folder: bool) -> IgnoreFile | None:
-    """Return the file that ignores a path, if one does. A later file overrules an earlier one."""
-    for file in reversed(files):
+    """Return the file that ignores a path, if one does.
+
+    A later .gitignore overrules an earlier one. A .dockerignore never takes back what another file ignores.
+    """
+    for file in reversed([file for file in files if not file.is_dockers]):
         verdict = file.verdict(path, is_folder)
+        if verdict:
+            return file
         if verdict is not None:
-            return file if verdict else None
-    return None
+            break
+    return next((file for file in files if file.is_dockers and file.verdict(path, is_folder)), None)

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import functools
+import re
 from pathlib import PurePath
 
 import pathspec
 
 # In the syntax of .gitignore, and in lower case.
 _PATTERNS = """
-.env .env.* *.env .envrc !.env.example !.env.sample !.env.template !.env.dist
+.env .env[-._~]* *.env .envrc !.env[-._]example !.env[-._]sample !.env[-._]template !.env[-._]dist
 .netrc _netrc .pypirc .npmrc .git-credentials .pgpass .htpasswd .s3cfg .boto .vault-token .dockercfg
+.dockerconfigjson .my.cnf .hf_token
 pip.conf pip.ini uv.toml .condarc .mambarc auth.toml
 .ssh .gnupg .aws .azure .kube .oci kubeconfig
 **/.docker/config.json **/.config/gcloud **/.config/gh **/.config/rclone **/.dvc/config.local
 **/.huggingface/token **/huggingface/token **/huggingface/stored_tokens kaggle.json
-id_rsa id_dsa id_ecdsa id_ecdsa_sk id_ed25519 id_ed25519_sk *.pem *.key *.p12 *.pfx *.ppk *.jks *.keystore
+id_rsa* id_dsa* id_ecdsa* id_ed25519* !id_*.pub *.pem *.key *.p12 *.pfx *.ppk *.jks *.keystore
 credentials.json client_secret*.json service[-_]account*.json secrets.toml secrets.json secrets.yaml secrets.yml
 *.tfstate *.tfstate.backup .bash_history .zsh_history .python_history
 """
+_BACKUP_ENDING = re.compile(r"(~|\.(bak|backup|old|orig|save))$")
 
 
 @functools.cache
@@ -28,4 +31,5 @@ def _patterns() -> pathspec.GitIgnoreSpec:
 
 def is_secret(path: PurePath) -> bool:
     """Tell by its name, and by the folders in the path, whether a file or folder may hold a secret."""
-    return _patterns().match_file(path.as_posix().lower())
+    name = path.as_posix().lower()
+    return _patterns().match_file(name) or _patterns().match_file(_BACKUP_ENDING.sub("", name))

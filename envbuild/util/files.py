@@ -1,4 +1,4 @@
-"""Where envbuild keeps things, and the few ways in which it reads and writes them."""
+"""Finds envbuild's own folders, writes files safely, and hashes files and values."""
 
 from __future__ import annotations
 
@@ -24,11 +24,12 @@ MOST_IN_MEMORY = 64_000_000  # of a file in one that has to be read whole, such 
 
 
 def config_home() -> Path:
+    """Return the folder of the user's settings, as XDG defines it."""
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
 
 
 def shipped(name: str) -> Path:
-    """`dockerfiles` or `smoke`: inside the package when installed from a wheel, beside it in a checkout."""
+    """Return the folder `dockerfiles` or `smoke`. It is inside an installed package, and beside it in a checkout."""
     package = Path(__file__).parents[1]
     installed = package / "share" / name
     return installed if installed.is_dir() else package.parent / name
@@ -51,18 +52,19 @@ def replacing(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 text so that the file appears whole or not at all."""
     with replacing(path) as stream:
         stream.write(text.encode())
 
 
 def write_record(path: Path, value: object) -> None:
-    """A note in the cache, with a checksum that shows any damage."""
+    """Store a JSON value in the cache, with a checksum that shows any damage."""
     with replacing(path, durable=False) as stream:
         stream.write(canonical_json([value, fingerprint(value)]))
 
 
 def read_record(path: Path) -> Any:
-    """What the cache holds there, or None if it is missing or damaged and has to be made again."""
+    """Return what `write_record` stored, or None if it is missing or damaged and has to be made again."""
     try:
         value, checksum = json.loads(path.read_bytes())
     except (OSError, ValueError, TypeError):
@@ -71,12 +73,14 @@ def read_record(path: Path) -> Any:
 
 
 def chunks(path: Path) -> Iterator[bytes]:
+    """Yield a file's bytes, a megabyte at a time."""
     with path.open("rb") as stream:
         while block := stream.read(CHUNK):
             yield block
 
 
 def sha256_file(path: Path) -> str:
+    """Return the SHA-256 of a file, in hexadecimal."""
     digest = hashlib.sha256()
     for block in chunks(path):
         digest.update(block)
@@ -84,20 +88,29 @@ def sha256_file(path: Path) -> str:
 
 
 def canonical_json(value: object) -> bytes:
+    """Return JSON that has the same bytes for equal values."""
     return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
 
 
 def fingerprint(*parts: object) -> str:
+    """Return a hash of some JSON values. Their order counts."""
     return hashlib.sha256(canonical_json(parts)).hexdigest()
 
 
 def fingerprint_folder(folder: Path) -> str:
+    """Return a hash of the names and the contents of a folder's files."""
     return fingerprint([(str(path.relative_to(folder)), sha256_file(path)) for path in source_files(folder)])
 
 
 def source_files(folder: Path) -> list[Path]:
+    """List the files under a folder in order, without Python's bytecode."""
     return sorted(path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
 
 
 def human_size(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
+    """Return a number of bytes in the unit that suits it, as in "3.8 GB"."""
+    if size >= 1e9:
+        return f"{size / 1e9:.1f} GB"
+    if size >= 1e6:
+        return f"{size / 1e6:.0f} MB"
+    return f"{size / 1e3:.0f} kB"

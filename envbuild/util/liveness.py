@@ -18,6 +18,7 @@ from filelock import FileLock, Timeout
 from envbuild.util.cache import SignOfLife, active_cache, cache_dir
 from envbuild.util.files import fingerprint
 
+_SECONDS_TO_START = 10
 _arriving = threading.Lock()
 
 
@@ -31,6 +32,7 @@ class _Presence:
         self._lock.acquire()
 
     def end(self) -> None:
+        """Remove the sign, and the session's scratch folder."""
         shutil.rmtree(self.scratch, ignore_errors=True)
         self._lock.release()
         with contextlib.suppress(OSError):
@@ -44,7 +46,10 @@ def _folder() -> Path:
 
 
 def _family() -> str:
-    """Starts the name of each run that uses this cache. Of other runs on the same engine, nothing can be told."""
+    """Return the prefix of the name of every session that uses this cache.
+
+    Of other sessions on the same engine, there is no telling whether they are alive.
+    """
     folder = _folder()
     return fingerprint(socket.gethostname(), str(folder), folder.stat().st_ino)[:8]
 
@@ -63,19 +68,20 @@ def name() -> str:
 
 
 def mark() -> str:
-    """For one container or image of this run."""
+    """Return a new label for one container or image of this session."""
     return f"{name()}-{os.urandom(4).hex()}"
 
 
 def scratch() -> Path:
-    """A folder that goes when this run ends, or else when the next one starts."""
+    """Return a folder that is removed when this session ends, or else when the next one starts."""
     folder = _presence().scratch
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
-def _is_alive(run: str) -> bool:
-    path = _folder() / f"{run}.lock"
+def _is_alive(session: str) -> bool:
+    """Tell whether a session still holds its file lock."""
+    path = _folder() / f"{session}.lock"
     try:
         if path.exists():
             with FileLock(path, blocking=False):
@@ -86,23 +92,27 @@ def _is_alive(run: str) -> bool:
 
 
 def has_ended(marked: str) -> bool:
-    run = marked.partition("-")[0]
-    return run.isalnum() and run.startswith(_family()) and not _is_alive(run)
+    """Tell whether the session that made a label is known to be over."""
+    session = marked.partition("-")[0]
+    return session.isalnum() and session.startswith(_family()) and not _is_alive(session)
 
 
 def others() -> list[str]:
-    """The other runs that are using this cache now."""
-    own = name()
-    return [path.stem for path in _folder().glob("*.lock") if path.stem != own and _is_alive(path.stem)]
+    """Return the names of the other sessions that are using this cache now."""
+    own_name = name()
+    return [path.stem for path in _folder().glob("*.lock") if path.stem != own_name and _is_alive(path.stem)]
 
 
 def abandoned() -> list[Path]:
-    """Scratch folders and marks, less any mark so new that its run may be about to take it."""
-    own = (_folder() / f"{name()}.lock").stat().st_mtime
+    """Return the scratch folders and lock files of sessions that have ended."""
+    own_start = (_folder() / f"{name()}.lock").stat().st_mtime
     found = []
     for path in _folder().iterdir():
         with contextlib.suppress(FileNotFoundError):
-            ours = re.fullmatch(r"[0-9a-f]{16}(\.lock)?", path.name)
-            if ours and (path.is_dir() or path.stat().st_mtime < own - 10) and not _is_alive(path.stem):
+            if not re.fullmatch(r"[0-9a-f]{16}(\.lock)?", path.name):
+                continue
+            # A session makes its lock file a moment before it takes the lock.
+            may_be_starting = not path.is_dir() and path.stat().st_mtime >= own_start - _SECONDS_TO_START
+            if not may_be_starting and not _is_alive(path.stem):
                 found.append(path)
     return found

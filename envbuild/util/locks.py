@@ -1,4 +1,4 @@
-"""Taking turns: between threads by a key, and between processes by a file."""
+"""Locks that make threads take turns by a key, and processes by a file."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from envbuild.util.progress import Progress
 
 
 class KeyedLock:
-    """`with turns[key]` lets one thread make a thing while the others that want it wait."""
+    """A lock for each key. `with locks[key]` lets one thread make a thing while the others that want it wait."""
 
     def __init__(self) -> None:
         self._guard = threading.Lock()
@@ -27,9 +27,13 @@ class KeyedLock:
 
 @contextlib.contextmanager
 def process_lock(path: Path, progress: Progress, doing: str) -> Iterator[bool]:
-    """Yields whether another process had to be waited for."""
+    """Hold a file lock, and yield whether another process had to be waited for.
+
+    `doing` tells the user what that process is doing.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    guard, waited = FileLock(path), False
+    guard = FileLock(path)
+    waited = False
     try:
         guard.acquire(blocking=False)
     except Timeout:

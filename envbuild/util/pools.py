@@ -1,4 +1,4 @@
-"""Work of several kinds at once, each kind on threads of its own, with every result handed to the calling thread."""
+"""Runs several kinds of work at once, each on its own threads, and hands every result to the calling thread."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ def thread_pool(width: int, name: str = "") -> futures.ThreadPoolExecutor:
 
 
 class WorkerPools:
-    """Only the calling thread sees results, so nothing is recorded from work that an interrupt cut short."""
+    """A thread pool for each kind of work.
+
+    Only the calling thread sees results, so nothing is recorded from work that an interrupt cut short.
+    """
 
     def __init__(self) -> None:
         self._pools: dict[str, futures.ThreadPoolExecutor] = {}
@@ -32,6 +35,7 @@ class WorkerPools:
         self._pools[kind] = thread_pool(width, kind)
 
     def start(self, kind: str, work: Callable[[], T], then: Callable[[T], None]) -> None:
+        """Queue a piece of work. `finish` passes its result to `then`."""
         future = self._pools[kind].submit(work)
         self._pending[future] = kind, then
         self._counts[kind] += 1
@@ -49,8 +53,10 @@ class WorkerPools:
             then(future.result())
 
     def cancel(self) -> None:
+        """Drop the work that has not started."""
         for pool in self._pools.values():
             pool.shutdown(wait=False, cancel_futures=True)
 
     def await_threads(self, seconds: float) -> None:
+        """Wait, for at most so long, until the work that has started has ended."""
         futures.wait([future for future in self._pending if not future.cancelled()], seconds)

@@ -1,4 +1,4 @@
-"""Tar streams that depend on nothing but their entries: no clock, owner, umask or order of discovery."""
+"""Writes tar streams that depend on nothing but their entries: no clock, owner, umask or order of discovery."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ MTIME = 315619200
 
 @dataclass(frozen=True, slots=True)
 class Deflated:
-    """A file's content as a zip archive holds it."""
+    """A file's content in the compressed form in which a zip archive holds it."""
 
     crc32: int
     read: Callable[[], Iterable[bytes]]
@@ -27,6 +27,8 @@ class Deflated:
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """A member of an archive. It is a file if it has `read`, a link if it has `link`, and otherwise a folder."""
+
     path: str  # without a leading slash
     size: int = 0
     read: Callable[[], Iterable[bytes]] | None = None
@@ -36,39 +38,52 @@ class Entry:
 
     @classmethod
     def of_bytes(cls, path: str, data: bytes, mode: int = 0o644) -> Entry:
+        """Return a file with this content."""
         return cls(path, len(data), lambda: [data], mode)
 
     @classmethod
     def of_file(cls, path: str, file: Path) -> Entry:
+        """Return a file whose content is read from disk once it is needed."""
         status = file.stat()
         return cls(path, status.st_size, functools.partial(chunks, file), file_mode(status.st_mode))
 
     def header(self) -> bytes:
+        """Return the entry's tar header."""
         info = tarfile.TarInfo(self.path)
-        info.size, info.mode, info.mtime = self.size, self.mode, MTIME
+        info.size = self.size
+        info.mode = self.mode
+        info.mtime = MTIME
         if self.link is not None:
-            info.type, info.linkname, info.mode = tarfile.SYMTYPE, self.link, 0o777
+            info.type = tarfile.SYMTYPE
+            info.linkname = self.link
+            info.mode = 0o777
         elif self.read is None:
             info.type = tarfile.DIRTYPE
         return info.tobuf(tarfile.GNU_FORMAT, "utf-8", "surrogateescape")
 
 
 def file_mode(mode: int) -> int:
+    """Reduce a file's mode to whether it is executable, so that no umask shows in an archive."""
     return 0o755 if mode & 0o111 else 0o644
 
 
 def with_folders(entries: Iterable[Entry], writable: str | None = None) -> list[Entry]:
-    """Sorted, with every parent folder. Folders under `writable` are open to all, so any uid can `pip install`."""
+    """Sort entries, and add their parent folders.
+
+    Folders under `writable` are open to all, so that any uid can `pip install`.
+    """
     by_path = {entry.path: entry for entry in entries}
     for path in list(by_path):
-        while (path := path.rpartition("/")[0]) and path not in by_path:
-            is_writable = writable is not None and f"/{path}/".startswith(f"{writable}/")
-            by_path[path] = Entry(path, mode=0o777 if is_writable else 0o755)
+        parent = path.rpartition("/")[0]
+        while parent and parent not in by_path:
+            is_writable = writable is not None and f"/{parent}/".startswith(f"{writable}/")
+            by_path[parent] = Entry(parent, mode=0o777 if is_writable else 0o755)
+            parent = parent.rpartition("/")[0]
     return sorted(by_path.values(), key=lambda entry: entry.path.split("/"))
 
 
 def folder_entries(folder: Path, at: str, follow_links: bool = False) -> Iterator[Entry]:
-    """A folder's files, less any bytecode."""
+    """Yield a folder's files and links under the path `at`, without Python's bytecode."""
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if name != "__pycache__"]
         for file in (Path(parent, name) for name in (*files, *folders)):
@@ -80,11 +95,17 @@ def folder_entries(folder: Path, at: str, follow_links: bool = False) -> Iterato
 
 
 def archive_size(entries: Iterable[Entry]) -> int:
-    return sum(len(entry.header()) + entry.size + -entry.size % BLOCK for entry in entries) + len(END)
+    """Return the number of bytes that `archive` will yield."""
+    return sum(len(entry.header()) + entry.size + _padding(entry) for entry in entries) + len(END)
+
+
+def _padding(entry: Entry) -> int:
+    """Return the number of zero bytes that fill up an entry's last block."""
+    return -entry.size % BLOCK
 
 
 def archive(entries: Iterable[Entry]) -> Iterator[bytes]:
-    """An entry is looked at only once those before it have been read."""
+    """Yield a tar archive. An entry is looked at only once those before it have been read."""
     return in_blocks(_pieces(entries))
 
 
@@ -97,12 +118,12 @@ def _pieces(entries: Iterable[Entry]) -> Iterator[bytes]:
             yield block
         if written != entry.size:
             raise OSError(f"{entry.path} has {written} bytes, not {entry.size}")
-        yield bytes(-entry.size % BLOCK)
+        yield bytes(_padding(entry))
     yield END
 
 
 def in_blocks(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """The same bytes, in blocks of about a megabyte. None is empty, which would end a chunked upload."""
+    """Regroup bytes into blocks of about a megabyte. No block is empty, which would end a chunked upload."""
     pending = bytearray()
     for piece in pieces:
         if len(piece) >= CHUNK // 2:

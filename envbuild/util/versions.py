@@ -1,4 +1,4 @@
-"""Dotted numbers (CUDA, cuDNN, Python, drivers, glibc), as people type them and as envbuild compares them."""
+"""Reads, writes and compares the dotted versions of CUDA, cuDNN, Python, drivers and glibc."""
 
 from __future__ import annotations
 
@@ -24,25 +24,28 @@ _MOST_PARTS = {"cudnn": 4, "glibc": 2}
 
 
 def ver(text: str) -> Ver:
+    """Read a version that is known to be plain dotted numbers."""
     return tuple(map(int, text.split(".")))
 
 
 @functools.lru_cache(4096)
 def dotted(version: Ver) -> str:
+    """Write a version with dots, as in 12.8."""
     return ".".join(map(str, version))
 
 
 def driver_text(version: Ver) -> str:
-    """NVIDIA pads the later parts of a driver's number: 550.127.05."""
+    """Write a driver's version as NVIDIA does, which pads the later parts: 550.127.05."""
     return ".".join(f"{part:02}" for part in version)
 
 
 def starts_with(version: Ver, prefix: Ver) -> bool:
+    """Tell whether a version lies in a series, as 12.8.1 does in 12.8."""
     return version[: len(prefix)] == prefix
 
 
 def older(version: Ver, floor: Ver) -> bool:
-    """Compare as far as both go, so that driver 470 is not older than 470.42.01."""
+    """Tell whether a version is below a floor, as far as both go. Driver 470 is not older than 470.42.01."""
     return version[: len(floor)] < floor[: len(version)]
 
 
@@ -54,7 +57,8 @@ def parse_version(axis: str, text: str) -> Ver:
     prefix = _PREFIXES.get(axis, "v")
     found = re.fullmatch(rf"(?:(?:{prefix})[ _-]?)?(?:==?|v)? ?([0-9]{{1,5}}(?:\.[0-9]{{1,5}})*)(?:\.?x|\.\*)?", typed)
     version = _unpack(axis, found[1]) if found else AUTO
-    if not version or len(version) > _MOST_PARTS.get(axis, 3) or version[0] not in _PLAUSIBLE.get(axis, range(1000)):
+    has_its_form = 0 < len(version) <= _MOST_PARTS.get(axis, 3)
+    if not has_its_form or version[0] not in _PLAUSIBLE.get(axis, range(1000)):
         raise ValueError(f'{text!r} is not a {axis} version; write it like "{_EXAMPLES.get(axis, "8.0")}"')
     return version
 
@@ -86,12 +90,16 @@ _COMPARISONS: dict[str, Callable[[Ver, Ver], bool]] = {
 
 @dataclass(frozen=True)
 class Range:
-    """`12`, or `>=12.4,<13`. Each bound is compared at its own precision, so `<=12.8` takes in 12.8.1."""
+    """A set of versions, such as `12` or `>=12.4,<13`.
+
+    Each bound is compared at its own precision, so `<=12.8` takes in 12.8.1.
+    """
 
     bounds: tuple[tuple[str, Ver], ...]
 
     @classmethod
     def parse(cls, axis: str, text: str) -> Range:
+        """Read a range on one axis. Raises ValueError with a message for the user."""
         bounds = []
         for part in map(str.strip, text.split(",")):
             sign = next((sign for sign in _COMPARISONS if part.startswith(sign)), "")
@@ -99,7 +107,5 @@ class Range:
         return cls(tuple(bounds))
 
     def __contains__(self, version: Ver) -> bool:
-        return all(
-            _COMPARISONS[sign]((*version, 0, 0, 0)[: len(bound)], bound)  #
-            for sign, bound in self.bounds
-        )
+        padded = (*version, 0, 0, 0)
+        return all(_COMPARISONS[sign](padded[: len(bound)], bound) for sign, bound in self.bounds)

@@ -1,6 +1,8 @@
 """Each package comes from the index that its user chose, with the hash that its user gave, and no token leaks."""
 
 import json
+import random
+import string
 from pathlib import Path
 
 import pytest
@@ -210,3 +212,46 @@ def test_a_token_in_an_indexs_path_reaches_no_file_and_no_message(envbuild, monk
 )
 def test_redaction(address, shown):
     assert redact(f"can't get {address} today") == f"can't get {shown} today"
+
+
+@pytest.mark.parametrize("is_mirror", [True, False])
+def test_files_for_another_python_hide_the_public_ones_only_if_they_are_private(
+    envbuild, monkeypatch, index, private, is_mirror
+):
+    index.add("fast", "1.0", tag="cp311-cp311-manylinux_2_17_x86_64")
+    public = index.sha256(index.add("fast", "1.0", tag="cp312-cp312-manylinux_2_17_x86_64"))
+    private.add("fast", "1.0", {} if is_mirror else {"fast.py": "ours"}, tag="cp311-cp311-manylinux_2_17_x86_64")
+    monkeypatch.setenv("PIP_EXTRA_INDEX_URL", private.simple)
+    matrix(image='packages = ["fast==1.0"]')
+    if is_mirror:
+        envbuild("lock")
+        assert sha256_of("fast") == public
+    else:
+        assert "fast" in rejection(envbuild)
+
+
+@pytest.mark.parametrize("path", ["pyproject.toml", "app/pyproject.toml"])
+def test_a_new_index_makes_a_lock_with_the_public_package_stale(envbuild, private, ours, path):
+    write_project(private, "", path=path)
+    envbuild("lock")
+    assert locked()["acme"] == "99.0"
+    write_project(private, "", path=path, more="explicit = false")
+    envbuild("lock", "--locked", code=1)
+    envbuild("lock")
+    assert sha256_of("acme") == ours
+
+
+@pytest.mark.parametrize("alphabet", [string.ascii_lowercase, string.hexdigits, string.ascii_letters + string.digits])
+@pytest.mark.parametrize("shape", ["{}", "pypi-{}", "{}.{}.{}", "{}=="])
+def test_random_tokens_of_any_shape_are_redacted(alphabet, shape):
+    dice = random.Random(0)
+    for _ in range(500):
+        token = shape.format(*("".join(dice.choices(alphabet, k=16)) for _ in range(3)))
+        assert redact(f"https://index.example/{token}/simple") == "https://index.example/***/simple"
+
+
+@pytest.mark.parametrize(
+    "path", ["pypi-remote-cache/simple", "simple/nvidia-cuda-runtime-cu12/", "a/torch-2.8.0%2Bcu128-cp312-none-any.whl"]
+)
+def test_names_in_an_address_stay(path):
+    assert redact(f"https://index.example/{path}") == f"https://index.example/{path}"
