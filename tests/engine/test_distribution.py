@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -10,10 +11,11 @@ import pytest
 import uv
 
 from tests.support.engine import run
+from tests.support.paths import ROOT
 from tests.support.tools import call
 
 pytestmark = [pytest.mark.engine, pytest.mark.network]
-ROOT = Path(__file__).parents[2]
+CHECK = 'from envbuild import api; print(api.check(framework="torch==2.8.0", cuda="12.8", gpu="GTX 1080").verdict)'
 # pip's and envbuild's notes on how a package got there differ, as does the bytecode that each makes.
 PACKAGE_FILES = r"""
 cd /opt/env/lib/python/site-packages
@@ -37,7 +39,7 @@ def repository(tmp_path):
 
 
 @pytest.mark.parametrize("form", ["wheel", pytest.param("git", marks=pytest.mark.heavy)])
-def test_an_installed_envbuild_runs_the_main_job(matrix, adapter, repository, tmp_path, monkeypatch, form):
+def test_an_installed_envbuild_runs_the_main_job_and_the_api(matrix, adapter, repository, tmp_path, monkeypatch, form):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     source = f"git+file://{repository}"
     if form == "wheel":
@@ -50,6 +52,12 @@ def test_an_installed_envbuild_runs_the_main_job(matrix, adapter, repository, tm
     shutil.copy(adapter, installed)
     (cell,) = json.loads(call("venv/bin/envbuild", "matrix", "--build", "--device", "cpu", "--json"))["cells"]
     assert cell["status"] == "verified"
+
+    assert list(tmp_path.glob("venv/lib/*/site-packages/envbuild/py.typed"))
+    assert call("venv/bin/python", "-c", CHECK).strip() == "rejected"
+    shutil.copytree(ROOT / "examples/minimal", "examples/minimal", ignore=shutil.ignore_patterns(".envbuild", "*.lock"))
+    (script,) = re.findall(r"(?s)```python\n(import sys.*?)```", (ROOT / "docs/api.md").read_text())
+    assert re.search(r"(?m)^plain\S+ verified envbuild:", call("venv/bin/python", "-c", script))
 
 
 @pytest.mark.heavy

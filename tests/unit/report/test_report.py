@@ -54,6 +54,7 @@ def test_bad_input_loses_nothing(envbuild, files):
     assert "can't read .envbuild/results.json" in envbuild("report", code=2).err
 
 
+@pytest.mark.browser
 def test_the_page_in_a_browser(envbuild, files):
     envbuild("report", *files, "--repository", "registry.example/images", "-o", "report.html")
     with sync_playwright() as playwright:
