@@ -8,6 +8,7 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
+from envbuild.config import pdm, poetry
 from envbuild.config.read import read_toml
 from envbuild.errors import InputError
 from envbuild.solver.demands import Origin, PackageIndex
@@ -24,11 +25,12 @@ def read_indexes(path: Path, document: Table) -> list[PackageIndex]:
         indexes += _pip_style_indexes(uv, folder)
         indexes += _pip_style_indexes(uv.get("pip", {}), folder)
     folder, tool = path.absolute().parent, document.get("tool", {})
-    for manager, key in (("poetry", "source"), ("pdm", "source"), ("rye", "sources")):
-        for row in tool.get(manager, {}).get(key, ()):
-            if "url" in row and row.get("priority") != "explicit":
-                is_flat = row.get("type") in ("find_links", "find-links")
-                indexes.append(PackageIndex(_address(row["url"], folder), flat=is_flat))
+    sources = [
+        *poetry.searched_sources(tool.get("poetry", {})),
+        *pdm.searched_sources(tool.get("pdm", {})),
+        *(source for source in tool.get("rye", {}).get("sources", ()) if "url" in source),
+    ]
+    indexes += [_source_index(source, folder) for source in sources]
     return indexes + _pip_style_indexes(tool.get("pixi", {}).get("pypi-options", {}), folder)
 
 
@@ -57,6 +59,26 @@ def read_origins(path: Path, document: Table, extras: Sequence[str]) -> list[Ori
                 raise InputError(f"the source of {package} in {path} can't be used", str(error)) from None
             origins.append(Origin(requirement, indexes[row["index"]] if "index" in row else None))
     return origins
+
+
+def read_poetry_and_pdm_origins(path: Path, document: Table) -> list[Origin]:
+    """Return the origins of the packages that Poetry or PDM ties to one source."""
+    tool = document.get("tool", {})
+    tied = [*poetry.tied_packages(path, tool.get("poetry", {})), *pdm.tied_packages(path, tool.get("pdm", {}))]
+    origins = []
+    for requirement, source in tied:
+        try:
+            check_requirement(requirement)
+        except ValueError as error:
+            raise InputError(f"the source of {requirement} in {path} can't be used", str(error)) from None
+        origins.append(Origin(requirement, _source_index(source, path.absolute().parent, source.get("name", ""))))
+    return origins
+
+
+def _source_index(source: Table, folder: Path, name: str = "") -> PackageIndex:
+    """Return the index that a source of Poetry, PDM or Rye describes."""
+    is_flat = source.get("type") in ("find_links", "find-links")
+    return PackageIndex(_address(source["url"], folder), name, flat=is_flat)
 
 
 def _uv_tables(path: Path, document: Table) -> Iterator[tuple[Path, Table]]:

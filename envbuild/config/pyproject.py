@@ -13,7 +13,8 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
 from envbuild.catalog.recipe import Settings
-from envbuild.config.project_indexes import read_indexes, read_origins
+from envbuild.config import poetry
+from envbuild.config.project_indexes import read_indexes, read_origins, read_poetry_and_pdm_origins
 from envbuild.config.read import read_toml
 from envbuild.errors import InputError, did_you_mean
 from envbuild.solver.demands import Origin
@@ -43,7 +44,7 @@ def read_pyproject(path: Path, extras: Sequence[str]) -> Settings:
     with _as_input_error(path):
         _refuse_unread_tables(path, document)
         packages = _packages(path, document, extras)
-        origins = read_origins(path, document, extras)
+        origins = [*read_poetry_and_pdm_origins(path, document), *read_origins(path, document, extras)]
         _refuse_unlockable(path, packages, origins)
         uv = document.get("tool", {}).get("uv", {})
         lists = {setting: [_checked(path, text) for text in uv.get(key, ())] for setting, key in _UV_LISTS.items()}
@@ -152,6 +153,8 @@ def _refuse_unread_tables(path: Path, document: Document) -> None:
         is_known = any(keys[: len(known)] == known for known in _KNOWN_TABLES)
         if is_known or "build" in keys[-1] or not isinstance(value, dict | list):
             continue
+        if keys == ("poetry", "dependencies") and "dependencies" in document.get("project", {}):
+            value = [name for name in value if not poetry.only_names_a_source(value[name])]
         if keys[-1].endswith("dependencies"):
             if any(canonicalize_name(str(name)) not in ("python", own_name) for name in value):
                 hint = "list them under [project], or in the matrix under `packages` and `conda`"
