@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from envbuild.errors import InputError
+from envbuild.solver.spec import check_requirement
 
 TomlTable = Mapping[str, Any]
 _GLOB_CHARACTERS = frozenset("*?[")
@@ -46,6 +48,45 @@ def tied_packages(path: Path, pdm: TomlTable) -> list[tuple[str, TomlTable]]:
                     'exclude "*", and list the packages that it does serve under include_packages',
                 )
     return list(tied.items())
+
+
+def excluded_packages(pdm: TomlTable) -> list[str]:
+    """Return the packages that are to be left out, whatever needs them."""
+    return _names(pdm.get("resolution", {}), "excludes")
+
+
+def refuse_overrides(path: Path, pdm: TomlTable, uv_overrides: Sequence[str]) -> None:
+    """Raise InputError for an override of PDM's, unless uv's overrides give that package the same versions.
+
+    The two can't be translated unseen. PDM's replaces only the versions of a requirement, while uv's replaces the
+    whole of it, so that its extras could go missing from the image.
+    """
+    repeated = set(map(_name_and_versions, uv_overrides))
+    for package, versions in pdm.get("resolution", {}).get("overrides", {}).items():
+        what = f"{path} overrides {package} under [tool.pdm.resolution.overrides]"
+        requirement = _override_as_requirement(package, str(versions).strip())
+        try:
+            check_requirement(requirement)
+        except ValueError as error:
+            raise InputError(what, str(error)) from None
+        if _name_and_versions(requirement) not in repeated:
+            hint = f'add "{requirement}", with any extras that are needed, to override-dependencies under [tool.uv]'
+            raise InputError(what, "envbuild resolves with uv, whose overrides also replace extras and markers", hint)
+
+
+def _override_as_requirement(package: str, versions: str) -> str:
+    """Return the requirement that an override stands for. Its value is an address, one version or a range."""
+    if "://" in versions:
+        return f"{package} @ {versions}"
+    if versions[:1].isdigit():
+        return f"{package}=={versions}"
+    return package if versions == "*" else package + versions
+
+
+def _name_and_versions(text: str) -> tuple[str, str]:
+    """Return a requirement's package and versions, in a spelling that can be compared."""
+    requirement = Requirement(text)
+    return canonicalize_name(requirement.name), str(requirement.specifier)
 
 
 def _names(table: TomlTable, key: str) -> list[str]:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from packaging.utils import canonicalize_name
 
 from envbuild.config import pdm, poetry
-from envbuild.config.read import read_toml
+from envbuild.config.uv_workspace import all_uv_settings
 from envbuild.errors import InputError
 from envbuild.solver.demands import Origin, PackageIndex
 from envbuild.solver.spec import check_requirement
@@ -20,7 +20,9 @@ Table = Mapping[str, Any]
 def read_indexes(path: Path, document: Table) -> list[PackageIndex]:
     """Return the indexes in which the project looks for any package, under uv, Poetry, PDM, Rye or pixi."""
     indexes = []
-    for folder, uv in _uv_tables(path, document):
+    for settings in all_uv_settings(path, document):
+        folder = settings.folder
+        uv = settings.table
         indexes += [_named_index(row, folder) for row in uv.get("index", ()) if not row.get("explicit")]
         indexes += _pip_style_indexes(uv, folder)
         indexes += _pip_style_indexes(uv.get("pip", {}), folder)
@@ -36,7 +38,7 @@ def read_indexes(path: Path, document: Table) -> list[PackageIndex]:
 
 def read_origins(path: Path, document: Table, extras: Sequence[str]) -> list[Origin]:
     """Return what [tool.uv.sources] says, in the project and in its workspace, for these extras or groups."""
-    tables = list(_uv_tables(path, document))
+    tables = [(settings.folder, settings.table) for settings in all_uv_settings(path, document)]
     indexes: dict[str, PackageIndex] = {}
     sources: dict[str, Any] = {}
     for folder, uv in reversed(tables):
@@ -79,21 +81,6 @@ def _source_index(source: Table, folder: Path, name: str = "") -> PackageIndex:
     """Return the index that a source of Poetry, PDM or Rye describes."""
     is_flat = source.get("type") in ("find_links", "find-links")
     return PackageIndex(_address(source["url"], folder), name, flat=is_flat)
-
-
-def _uv_tables(path: Path, document: Table) -> Iterator[tuple[Path, Table]]:
-    """Yield each table of uv settings that bears on the project, with its folder. The strongest comes first."""
-    folder = path.absolute().parent
-    if (folder / "uv.toml").is_file():
-        yield folder, read_toml(folder / "uv.toml")[0]
-    own = document.get("tool", {}).get("uv", {})
-    yield folder, own
-    for parent in () if "workspace" in own else folder.resolve().parents:
-        if (parent / "pyproject.toml").is_file():
-            above = read_toml(parent / "pyproject.toml")[0].get("tool", {}).get("uv", {})
-            if "workspace" in above:
-                yield parent, above
-            return
 
 
 def _named_index(row: Table, folder: Path) -> PackageIndex:

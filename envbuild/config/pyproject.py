@@ -13,9 +13,10 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
 from envbuild.catalog.recipe import Settings
-from envbuild.config import poetry
+from envbuild.config import pdm, poetry
 from envbuild.config.project_indexes import read_indexes, read_origins, read_poetry_and_pdm_origins
 from envbuild.config.read import read_toml
+from envbuild.config.uv_workspace import resolver_settings
 from envbuild.errors import InputError, did_you_mean
 from envbuild.solver.demands import Origin
 from envbuild.solver.spec import check_requirement
@@ -46,8 +47,7 @@ def read_pyproject(path: Path, extras: Sequence[str]) -> Settings:
         packages = _packages(path, document, extras)
         origins = [*read_poetry_and_pdm_origins(path, document), *read_origins(path, document, extras)]
         _refuse_unlockable(path, packages, origins)
-        uv = document.get("tool", {}).get("uv", {})
-        lists = {setting: [_checked(path, text) for text in uv.get(key, ())] for setting, key in _UV_LISTS.items()}
+        lists = _resolver_lists(path, document)
         indexes = read_indexes(path, document)
         return {"packages": packages, "origins": origins, "indexes": indexes, "pythons": _pythons(document), **lists}
 
@@ -76,6 +76,19 @@ def _checked(path: Path, text: str) -> str:
     except ValueError as error:
         raise InputError(f"a dependency in {path} can't be used", str(error), "install it in a step instead") from None
     return text
+
+
+def _resolver_lists(path: Path, document: Document) -> dict[str, list[str]]:
+    """Return the project's constraints, overrides and exclusions, by the names of their image settings."""
+    uv = resolver_settings(path, document)
+    lists = {}
+    with _as_input_error(uv.path):
+        for setting, key in _UV_LISTS.items():
+            lists[setting] = [_checked(uv.path, text) for text in uv.table.get(key, ())]
+    pdm_table = document.get("tool", {}).get("pdm", {})
+    pdm.refuse_overrides(path, pdm_table, lists["replacements"])
+    lists["exclusions"] += [_checked(path, name) for name in pdm.excluded_packages(pdm_table)]
+    return lists
 
 
 def _pythons(document: Document) -> list[str]:

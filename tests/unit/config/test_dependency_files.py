@@ -7,6 +7,7 @@ import pytest
 from tests.support.command import write_matrix
 from tests.support.locking import selection_of
 
+pytestmark = pytest.mark.usefixtures("envbuild")  # it moves each test into an empty folder
 PROJECT = '[project]\nname = "mine"\ndependencies = ["pillow"]\n'
 
 
@@ -122,3 +123,53 @@ def test_a_deeply_nested_file_is_bad_input(envbuild, name, command):
     write_matrix('matrix.framework = "torch"')
     Path(name).write_text("a = " * name.endswith("toml") + "[" * 100_000 + "]" * 100_000)
     envbuild(*command.split(), code=2)
+
+
+def image_of(named):
+    write_matrix(f'matrix.framework = "torch"\nimage.requirements = "{named}"')
+    return selection_of().cells[0].chosen.image
+
+
+@pytest.mark.parametrize(
+    ("workspace", "winner"),
+    [
+        ('members = ["apps/*"]', "root"),
+        ('members = ["./apps/mine/"]', "root"),
+        ('members = ["**"]', "root"),
+        ('members = ["*"]', "member"),
+        ('members = ["apps/*"], exclude = ["apps/m*"]', "member"),
+    ],
+)
+def test_a_workspace_member_gets_the_lists_of_the_root_in_place_of_its_own(workspace, winner):
+    def uv_table(owner):
+        return f"""[tool.uv]
+            constraint-dependencies = ["{owner}<1"]
+            override-dependencies = ["{owner}<2"]
+            exclude-dependencies = ["{owner}"]
+        """
+
+    Path("apps/mine").mkdir(parents=True)
+    Path("apps/mine/pyproject.toml").write_text(PROJECT + uv_table("member"))
+    Path("pyproject.toml").write_text(f"{uv_table('root')}workspace = {{{workspace}}}")
+    image = image_of("apps/mine/pyproject.toml")
+    assert (image.constraints, image.replacements, image.exclusions) == ((f"{winner}<1",), (f"{winner}<2",), (winner,))
+
+
+@pytest.mark.parametrize("version", ["1.16.0", "==1.16.0"])
+def test_a_pdm_override_is_refused_until_uv_has_the_same(envbuild, version):
+    project = f'{PROJECT}[tool.pdm.resolution.overrides]\nSix = "{version}"\n'
+    for uv_overrides in ("", '"six==1.15.0"'):
+        Path("pyproject.toml").write_text(f"{project}[tool.uv]\noverride-dependencies = [{uv_overrides}]")
+        assert "[tool.pdm.resolution.overrides]" in refusal(envbuild, "pyproject.toml")
+    Path("pyproject.toml").write_text(f'{project}[tool.uv]\noverride-dependencies = ["six == 1.16.0"]')
+    assert image_of("pyproject.toml").replacements == ("six == 1.16.0",)
+
+
+def test_a_pdm_override_by_address_is_refused(envbuild):
+    Path("pyproject.toml").write_text(f'{PROJECT}[tool.pdm.resolution.overrides]\nsix = "file:///six.whl"')
+    assert "named by address" in refusal(envbuild, "pyproject.toml")
+
+
+def test_the_packages_that_pdm_excludes_are_left_out():
+    Path("pyproject.toml").write_text(f'{PROJECT}[tool.pdm.resolution]\nexcludes = ["six"]')
+    assert image_of("pyproject.toml").exclusions == ("six",)
