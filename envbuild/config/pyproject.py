@@ -13,9 +13,10 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
 from envbuild.catalog.recipe import Settings
-from envbuild.config import pdm, poetry
+from envbuild.config import pdm
 from envbuild.config.project_indexes import read_indexes, read_origins, read_poetry_and_pdm_origins
 from envbuild.config.read import read_toml
+from envbuild.config.unread_tables import refuse_unread_tables
 from envbuild.config.uv_workspace import resolver_settings
 from envbuild.errors import InputError, did_you_mean
 from envbuild.solver.demands import Origin
@@ -27,23 +28,13 @@ _UV_LISTS = {
     "replacements": "override-dependencies",
     "exclusions": "exclude-dependencies",
 }
-# The tables under [tool] that are read, or that are groups which count only when they are asked for by name.
-_KNOWN_TABLES = (
-    ("uv",),
-    ("rye", "dev-dependencies"),
-    ("pdm", "dev-dependencies"),
-    ("hatch", "envs"),
-    ("poetry", "group"),
-    ("poetry", "dev-dependencies"),
-    ("setuptools", "dynamic"),
-)
 
 
 def read_pyproject(path: Path, extras: Sequence[str]) -> Settings:
     """Return the image settings that the project asks for, with these extras or dependency groups."""
     document = read_toml(path)[0]
     with _as_input_error(path):
-        _refuse_unread_tables(path, document)
+        refuse_unread_tables(path, document)
         packages = _packages(path, document, extras)
         origins = [*read_poetry_and_pdm_origins(path, document), *read_origins(path, document, extras)]
         _refuse_unlockable(path, packages, origins)
@@ -156,25 +147,6 @@ def _groups(document: Document) -> dict[str, list[Any]]:
         for name, listed in table.items():
             groups[canonicalize_name(name)] += _entries(listed)
     return dict(groups)
-
-
-def _refuse_unread_tables(path: Path, document: Document) -> None:
-    """Refuse the dependencies of pixi, Poetry or any other tool, since an image would be verified without them."""
-    own_name = canonicalize_name(document.get("project", {}).get("name", ""))
-    pending: list[tuple[tuple[str, ...], Any]] = [((name,), table) for name, table in document.get("tool", {}).items()]
-    for keys, value in pending:
-        is_known = any(keys[: len(known)] == known for known in _KNOWN_TABLES)
-        if is_known or "build" in keys[-1] or not isinstance(value, dict | list):
-            continue
-        if keys == ("poetry", "dependencies") and "dependencies" in document.get("project", {}):
-            value = [name for name in value if not poetry.only_names_a_source(value[name])]
-        if keys[-1].endswith("dependencies"):
-            if any(canonicalize_name(str(name)) not in ("python", own_name) for name in value):
-                hint = "list them under [project], or in the matrix under `packages` and `conda`"
-                what = f"{path} has dependencies under [tool.{'.'.join(keys)}]"
-                raise InputError(what, "envbuild doesn't read that table, and the image would lack them", hint)
-        elif isinstance(value, dict) and len(keys) < 8:
-            pending += [((*keys, key), inner) for key, inner in value.items()]
 
 
 def _refuse_unlockable(path: Path, packages: Sequence[str], origins: Sequence[Origin]) -> None:

@@ -173,3 +173,21 @@ def test_a_pdm_override_by_address_is_refused(envbuild):
 def test_the_packages_that_pdm_excludes_are_left_out():
     Path("pyproject.toml").write_text(f'{PROJECT}[tool.pdm.resolution]\nexcludes = ["six"]')
     assert image_of("pyproject.toml").exclusions == ("six",)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        'towncrier.fragment.dependencies.name = "Dependency updates"',
+        'ruff.analyze.include-dependencies."a.py" = ["b.py"]',
+        'licensecheck.skip_dependencies = ["six"]',
+    ],
+)
+def test_a_setting_that_is_only_named_like_dependencies_is_no_obstacle(setting):
+    Path("pyproject.toml").write_text(f"{PROJECT}[tool]\n{setting}")
+    assert packages_of("pyproject.toml") == ["pillow"]
+
+
+def test_the_plain_dependencies_of_an_unknown_tool_are_refused(envbuild):
+    Path("pyproject.toml").write_text(f'{PROJECT}[tool.newcomer]\ndependencies = ["scipy"]')
+    assert "[tool.newcomer.dependencies]" in refusal(envbuild, "pyproject.toml")
