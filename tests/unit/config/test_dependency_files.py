@@ -191,3 +191,30 @@ def test_a_setting_that_is_only_named_like_dependencies_is_no_obstacle(setting):
 def test_the_plain_dependencies_of_an_unknown_tool_are_refused(envbuild):
     Path("pyproject.toml").write_text(f'{PROJECT}[tool.newcomer]\ndependencies = ["scipy"]')
     assert "[tool.newcomer.dependencies]" in refusal(envbuild, "pyproject.toml")
+
+
+@pytest.mark.parametrize(
+    ("groups", "words"),
+    [
+        ('dev = [{include-group = "b"}]\nb = [{include-group = "Dev"}]', "Cyclic"),
+        ('dev = [{include-group = "tset"}]\ntest = []', "did you mean 'test'"),
+        ('dev = [{include = "test"}]', "Invalid dependency group item"),
+        ("dev = [1]", "Invalid dependency group item"),
+    ],
+)
+def test_a_group_that_cannot_be_resolved_is_refused(envbuild, groups, words):
+    Path("pyproject.toml").write_text(f"{PROJECT}[dependency-groups]\n{groups}")
+    assert words in refusal(envbuild, "pyproject.toml[dev]")
+
+
+def test_a_chain_of_groups_that_is_too_deep_to_follow_is_refused(envbuild):
+    groups = "".join(f'g{number} = [{{include-group = "g{number + 1}"}}]\n' for number in range(999))
+    Path("pyproject.toml").write_text(f"{PROJECT}[dependency-groups]\n{groups}g999 = []")
+    assert "too deeply" in refusal(envbuild, "pyproject.toml[g0]")
+
+
+def test_a_group_is_taken_once_and_keeps_its_spelling_however_it_is_included():
+    include = '{{include-group = "G_{0}"}}, {{include-group = "g.{0}"}}'
+    groups = "".join(f"g-{number} = [{include.format(number + 1)}]\n" for number in range(50))
+    Path("pyproject.toml").write_text(f'{PROJECT}[dependency-groups]\n{groups}g-50 = ["six >= 1"]')
+    assert packages_of("pyproject.toml[g-0]") == ["pillow", "six >= 1"]
