@@ -24,7 +24,7 @@ LOGS = {case["id"]: case["log"] for case in CASES}
 each_case = pytest.mark.parametrize("case", CASES, ids=list(LOGS))
 
 OOM = "RuntimeError: CUDA out of memory. Tried to allocate 2.00 GiB"
-NOISE = b"\xff\xfe\x1b[32mstep 12\x1b[0m loss 0.31 \xc3( on cuda:0\x00\r 45%|\xe2\x96\x88\xe2\x96 | 9/20\n" * 200
+NOISE = b"\xfd\xfe\x1b[32mstep 12\x1b[0m loss 0.31 \xc3( on cuda:0\x00\r 45%|\xe2\x96\x88\xe2\x96 | 9/20\n" * 200
 
 HEALTHY = """\
 Collecting torch==2.8.0
@@ -199,6 +199,24 @@ def test_gzip_in_several_members_or_with_a_damaged_end() -> None:
         assert causes(log) == ["gpu-oom"]
     with pytest.raises(InputError, match="damaged gzip"):
         findings(first[:10] + b"\xff" * 100)
+
+
+def test_a_gzip_log_with_a_wrong_checksum_or_cut_anywhere_is_still_read() -> None:
+    log = gzip.compress(OOM.encode() + b"\n")
+    assert causes(log[:-8] + bytes(8)) == ["gpu-oom"]
+    assert {tuple(causes(log[:length])) for length in range(2, len(log))} == {(), ("gpu-oom",)}
+    with pytest.raises(InputError, match="damaged gzip"):
+        findings(gzip.compress(b"") + b"not gzip")
+
+
+def test_a_log_from_powershell_is_read_in_any_script() -> None:
+    assert causes(("学習" * CONTEXT + f"\r\n{OOM}\r\n").encode("utf-16")) == ["gpu-oom"]
+
+
+def test_the_stream_stays_open() -> None:
+    stream = io.BytesIO(gzip.compress(OOM.encode()))
+    scan(stream)
+    assert not stream.closed
 
 
 def test_memory_does_not_grow_with_the_log() -> None:
