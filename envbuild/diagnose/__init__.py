@@ -1,4 +1,4 @@
-"""From a failure log to its likely cause, the line that shows it and what to do about it."""
+"""Finds the likely cause of a failure in a log, the line that shows it, and what to do about it."""
 
 from envbuild.diagnose.scan import Finding, scan
 

@@ -8,20 +8,23 @@ from __future__ import annotations
 
 import re
 import string
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import product
 
+from envbuild.diagnose.facts import FACTS
 from envbuild.diagnose.reading import Window
 
+WordLists = Mapping[str, Sequence[str]]  # the [lists] of signatures.toml
+
+# Splitting a pattern with this gives its literal text at the even places, and what stood in braces at the odd ones.
 _BRACES = re.compile(r"\{([^{}]*)\}")
 _WORD = re.compile(rb"[a-z]+")
 _NOT_LETTERS = bytes(code for code in range(256) if chr(code) not in string.ascii_lowercase)
-_SPACE_FOR_OTHERS = bytes(code if chr(code) in string.ascii_lowercase + "\n" else 32 for code in range(256))
+# This table keeps letters and newlines, and turns every other byte into a space.
+_BLANK_OUT_OTHERS = bytes(code if chr(code) in string.ascii_lowercase + "\n" else ord(" ") for code in range(256))
+_MOST_WORDS_OF_A_SHORT_PATTERN = 2
 
-_DOTTED = r"\d{1,4}(?:\.\d{1,4}){1,3}"
-_PACKED = rf"{_DOTTED}|\d{{4,6}}"
-_CUDNN = rf"{_PACKED}|\(\d+, \d+, \d+\)|\d"
 _WILDCARDS = {
     "": r"[^\n]{0,240}?",
     "...": r"(?s:.{0,400}?)",
@@ -31,87 +34,48 @@ _WILDCARDS = {
 }
 
 
-def _cuda(text: str) -> str:
-    """11040, as CUDA's own calls give it, is 11.4."""
-    return (
-        f"{int(text) // 1000}.{int(text) % 1000 // 10}" if text.isdigit() and len(text) > 3 else text.replace("_", ".")
-    )
-
-
-def _cudnn(text: str) -> str:
-    """8906 is 8.9.6; cuDNN 9 added a digit, so 91002 is 9.10.2."""
-    if not text.isdigit() or len(text) < 4:
-        return ".".join(re.findall(r"\d+", text))
-    major, rest = divmod(int(text), 1000 if len(text) == 4 else 10000)
-    return f"{major}.{rest // 100}.{rest % 100}"
-
-
-def _capability(text: str) -> str:
-    digits = text.replace(".", "")
-    return f"{digits[:-1]}.{digits[-1]}"
-
-
-def _words(text: str) -> str:
-    return " ".join(text.split())
-
-
-FACTS: Mapping[str, tuple[str, Callable[[str], str]]] = {
-    "framework_version": (rf"{_DOTTED}(?:(?:a|b|rc|\.post|\.dev)\d{{1,8}})?(?:\+(?:cu\d{{2,3}}|cpu))?", str),
-    "gpu": (r"[a-z0-9][a-z0-9 ()+-]{1,70}?", _words),
-    "capability": (r"\d\d?\.?\d(?!\d)", _capability),
-    "driver": (r"\d{3}(?:\.\d{1,3}){1,2}", str),
-    "driver_cuda": (_PACKED, _cuda),
-    "cuda_needed": (rf"{_PACKED}|\d\d(?:_\d)?(?!\d)", _cuda),
-    "cudnn_loaded": (_CUDNN, _cudnn),
-    "cudnn_needed": (_CUDNN, _cudnn),
-    "library": (r"[\w+.-]{0,60}?\.so(?:\.\d{1,4}){0,4}", str),
-    "python": (r"3\.\d\d?(?:\.\d\d?)?", str),
-    "glibc_needed": (_DOTTED, str),
-    "numpy": (_DOTTED, str),
-    "signal": (r"[a-z]{2,4}", str.upper),
-    "module": (r"[\w.]{1,80}", str),
-    "symbol": (r"\w{0,80}", str),
-}
-"""What each `{name}` matches in the lower-cased log, and how its value is then written."""
-
-WORDING_ONLY = frozenset({"signal", "module", "symbol"})
-"""These may appear in an explanation, but are not reported as facts."""
-
-
 class Pattern:
     """One way of wording a message."""
 
     def __init__(self, source: str) -> None:
         self.source = source
         self._parts = _BRACES.split(source.lower())
-        self.words: list[bytes] = _WORD.findall(" ".join(self._parts[::2]).encode())
+        self._literals = self._parts[::2]
+        self.words: list[bytes] = _WORD.findall(" ".join(self._literals).encode())
+        self._is_long = len(self.words) > _MOST_WORDS_OF_A_SHORT_PATTERN
         # Whatever stands beside a long message may be glued to its first or its last word, as in "xError 802".
-        self._long = len(self.words) > 2
-        self.inner_words = frozenset(self.words[1:-1] if self._long else self.words)
+        self.whole_words = frozenset(self.words[1:-1] if self._is_long else self.words)
 
     @cached_property
     def _phrases(self) -> list[bytes]:
-        prefixes = [part.partition(":")[2] for part in self._parts[1::2] if "|" not in part]
-        phrases = (text.encode().translate(None, _NOT_LETTERS) for text in (*self._parts[::2], *prefixes))
+        """The letters of each stretch of literal text, and of each fact's prefix, the longest first."""
+        prefixes = [braced.partition(":")[2] for braced in self._parts[1::2] if "|" not in braced]
+        phrases = [text.encode().translate(None, _NOT_LETTERS) for text in (*self._literals, *prefixes)]
         return sorted(filter(None, phrases), key=len, reverse=True)
 
     def may_match(self, page: Page) -> bool:
-        return (self.words[0] in page.words or self.words[-1] in page.words) and all(map(page.holds, self._phrases))
+        """Tell whether a page has this pattern's first or last word, and all of its phrases."""
+        if self.words[0] not in page.words and self.words[-1] not in page.words:
+            return False
+        return all(map(page.has_phrase, self._phrases))
 
     @cached_property
     def regex(self) -> re.Pattern[bytes]:
-        pieces = [_wildcard(part) if index % 2 else _literal(part) for index, part in enumerate(self._parts)]
-        first, last = self._parts[0], self._parts[-1]
-        if not self._long and first[:1].isalpha():
+        """The regular expression that finds this pattern in lower-cased text."""
+        pieces = [_braced_regex(part) if index % 2 else _literal_regex(part) for index, part in enumerate(self._parts)]
+        first = self._literals[0]
+        last = self._literals[-1]
+        if not self._is_long and first[:1].isalpha():
             # A short pattern must start a word. Looking back afterwards keeps the engine's fast search for a prefix.
-            pieces[0] = rf"{first[0]}(?<![\w-].){_literal(first[1:])}"
+            pieces[0] = rf"{first[0]}(?<![\w-].){_literal_regex(first[1:])}"
         if last[-1:].isdigit():
-            pieces.append(r"(?!\.?\d)")
-        elif not self._long and last[-1:].isalpha():
-            pieces.append("(?![a-z])")
+            pieces.append(r"(?!\.?\d)")  # The number must end here.
+        elif not self._is_long and last[-1:].isalpha():
+            pieces.append("(?![a-z])")  # The word must end here.
         return re.compile("".join(pieces).encode())
 
     def matches(self, page: Page) -> Iterator[re.Match[bytes]]:
+        """Yield the matches that start in the new part of a page's window."""
         for match in self.regex.finditer(page.lowered, page.window.start):
             if match.start() >= page.window.end:
                 return
@@ -119,75 +83,95 @@ class Pattern:
 
 
 class Page:
-    """A window prepared for searching."""
+    """A window that is prepared for searching: it is in lower case, and knows which of the patterns' words it has."""
 
     def __init__(self, window: Window, vocabulary: frozenset[bytes]) -> None:
         self.window = window
         self.lowered = window.text.lower()
         # Without their numbers most lines of a long log are alike, and each need be split only once.
-        lines = set(self.lowered.translate(_SPACE_FOR_OTHERS).split(b"\n"))
+        lines = set(self.lowered.translate(_BLANK_OUT_OTHERS).split(b"\n"))
         self.words = vocabulary.intersection(b" ".join(lines).split())
-        self._held: dict[bytes, bool] = {}
+        self._phrase_cache: dict[bytes, bool] = {}
 
     @cached_property
     def _letters(self) -> bytes:
         return self.lowered.translate(None, _NOT_LETTERS)
 
-    def holds(self, phrase: bytes) -> bool:
-        """Whether these letters follow each other somewhere, whatever else stands between them."""
-        if phrase not in self._held:
-            self._held[phrase] = phrase in self._letters
-        return self._held[phrase]
+    def has_phrase(self, phrase: bytes) -> bool:
+        """Tell whether these letters follow each other somewhere, with nothing but non-letters between them."""
+        if phrase not in self._phrase_cache:
+            self._phrase_cache[phrase] = phrase in self._letters
+        return self._phrase_cache[phrase]
 
     def facts(self, match: re.Match[bytes]) -> dict[str, str]:
-        return {name: FACTS[name][1](self.window.text[slice(*match.span(name))].decode()) for name in match.groupdict()}
+        """Return the facts that a match captured. They are taken from the window, where they still have their case."""
+        facts = {}
+        for name in match.groupdict():
+            text = self.window.text[match.start(name) : match.end(name)].decode()
+            facts[name] = FACTS[name].normalise(text)
+        return facts
 
 
 class Search:
     """Hands out, window by window, the patterns that are worth trying there."""
 
     def __init__(self, patterns: Iterable[Pattern]) -> None:
-        self._waiting = dict.fromkeys(patterns)
+        self._waiting = dict.fromkeys(patterns)  # a set that keeps its order
         self._vocabulary = frozenset(word for pattern in self._waiting for word in pattern.words)
 
     def candidates(self, window: Window) -> tuple[Page, list[Pattern]]:
+        """Return the window as a page, and the patterns that may match on it."""
         page = Page(window, self._vocabulary)
-        return page, [each for each in self._waiting if each.inner_words <= page.words and each.may_match(page)]
+        patterns = [
+            pattern for pattern in self._waiting if pattern.whole_words <= page.words and pattern.may_match(page)
+        ]
+        return page, patterns
 
     def retire(self, pattern: Pattern) -> None:
+        """Stop handing out a pattern, once it has been found."""
         del self._waiting[pattern]
 
 
-def expand(sources: Iterable[str], lists: Mapping[str, Sequence[str]]) -> tuple[Pattern, ...]:
-    """One pattern for each choice of the `{a|b}` and `{@list}` in each source, where the choices differ in words."""
+def expand(sources: Iterable[str], lists: WordLists) -> tuple[Pattern, ...]:
+    """Return one pattern for each combination of the `{a|b}` and `{@list}` choices in each source.
+
+    That gives every pattern fixed words to be looked up by. A choice that has no letters stays within one pattern.
+    """
     patterns = []
     for source in sources:
-        parts = [_choices(part, lists) if index % 2 else [part] for index, part in enumerate(_BRACES.split(source))]
-        patterns += [Pattern("".join(choice)) for choice in product(*parts)]
+        parts = _BRACES.split(source)
+        choices = [_choices(part, lists) if index % 2 else [part] for index, part in enumerate(parts)]
+        patterns += [Pattern("".join(combination)) for combination in product(*choices)]
     return tuple(patterns)
 
 
-def _choices(braced: str, lists: Mapping[str, Sequence[str]]) -> Sequence[str]:
+def _choices(braced: str, lists: WordLists) -> Sequence[str]:
+    """Return the texts that can take the place of one pair of braces, given what stands inside it."""
     name, colon, prefixes = braced.partition(":")
     if colon and name in FACTS:
-        return [f"{{{name}:{prefix}}}" for prefix in _alternatives(prefixes, lists)]
-    if braced.startswith("@") or ("|" in braced and any(map(str.isalpha, braced))):
+        return ["{" + f"{name}:{prefix}" + "}" for prefix in _alternatives(prefixes, lists)]
+    is_choice_of_words = "|" in braced and any(map(str.isalpha, braced))
+    if braced.startswith("@") or is_choice_of_words:
         return _alternatives(braced, lists)
-    return [f"{{{braced}}}"]
+    return ["{" + braced + "}"]
 
 
-def _alternatives(text: str, lists: Mapping[str, Sequence[str]]) -> Sequence[str]:
-    return lists[text[1:]] if text.startswith("@") else text.split("|")
+def _alternatives(text: str, lists: WordLists) -> Sequence[str]:
+    """Return the words of `@list` or of `a|b`."""
+    return lists[text.removeprefix("@")] if text.startswith("@") else text.split("|")
 
 
-def _literal(text: str) -> str:
+def _literal_regex(text: str) -> str:
+    """Return the regular expression for literal text, in which a space stands for any white space."""
     return r"\s{1,80}".join(map(re.escape, text.split(" ")))
 
 
-def _wildcard(braced: str) -> str:
+def _braced_regex(braced: str) -> str:
+    """Return the regular expression for what stands in braces: a wildcard, a choice without letters, or a fact."""
     if braced in _WILDCARDS:
         return _WILDCARDS[braced]
     if "|" in braced:
-        return rf"(?:{'|'.join(map(_literal, braced.split('|')))})(?!(?<=\d)\d)"
+        alternatives = "|".join(map(_literal_regex, braced.split("|")))
+        return rf"(?:{alternatives})(?!(?<=\d)\d)"  # It must not end in the middle of a number.
     name, _, prefix = braced.partition(":")
-    return f"(?P<{name}>{re.escape(prefix)}(?:{FACTS[name][0]}))"
+    return f"(?P<{name}>{re.escape(prefix)}(?:{FACTS[name].regex}))"

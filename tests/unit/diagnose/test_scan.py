@@ -13,9 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envbuild.diagnose import Finding, scan
-from envbuild.diagnose.patterns import FACTS
+from envbuild.diagnose.facts import FACTS
+from envbuild.diagnose.hits import LONGEST_LINE
 from envbuild.diagnose.reading import BLOCK, CONTEXT
-from envbuild.diagnose.scan import HARMLESS, LONGEST_LINE, fill, knowledge
+from envbuild.diagnose.scan import HARMLESS
+from envbuild.diagnose.signatures import fill, knowledge
 from envbuild.errors import InputError
 from tests.support.paths import DATA
 
