@@ -1,1 +1,1 @@
-"""matrix.toml: its schema, how it is read, and how a first one is written."""
+"""Reads the user's files: matrix.toml, recipes and the dependency files that they name. `project` is the way in."""

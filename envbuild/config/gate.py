@@ -1,4 +1,4 @@
-"""What the user sets under [gate]."""
+"""The settings of [gate], in the form that the gate takes."""
 
 from __future__ import annotations
 
@@ -10,13 +10,17 @@ from envbuild.solver.selector import Selector
 
 @dataclass(frozen=True)
 class Waiver:
+    """A known failure of some cells, which doesn't close the gate."""
+
     when: Selector
-    checks: frozenset[str]  # empty for any
+    checks: frozenset[str]  # If this is empty, any check may fail.
     reason: str
-    until: datetime.date
+    until: datetime.date  # its last day
 
 
 @dataclass(frozen=True)
 class GateSettings:
-    slowdown: float = 1.25
+    """What the gate counts as a regression, and which failures it lets through."""
+
+    slowdown: float = 1.25  # A training step that takes more than this many times as long is a regression.
     waivers: tuple[Waiver, ...] = ()

@@ -13,13 +13,14 @@ from packaging.errors import ExceptionGroup
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from envbuild.config.read import TomlTable
 from envbuild.errors import InputError, did_you_mean
 from envbuild.solver.spec import check_requirement
 
 MOST_GROUPS = 1000
 
 
-def list_packages(path: Path, document: Mapping[str, Any], extras: Sequence[str]) -> list[str]:
+def list_packages(path: Path, document: TomlTable, extras: Sequence[str]) -> list[str]:
     """Return the project's dependencies and those of the named extras or groups, spelt as in the file."""
     project = document.get("project", {})
     if "dependencies" in project.get("dynamic", ()) or not (project or extras):
@@ -120,7 +121,7 @@ def _both_markers(outer: str, inner: str) -> str:
     return f"({outer}) and ({inner})"
 
 
-def _groups_by_name(document: Mapping[str, Any]) -> dict[str, list[Any]]:
+def _groups_by_name(document: TomlTable) -> dict[str, list[Any]]:
     """Return every list of dependencies that can be asked for, by its normalised name. Lists of one name add up."""
     tool = document.get("tool", {})
     tables = [

@@ -1,4 +1,4 @@
-"""Checked [image] and [axis] tables, turned into what the solver takes."""
+"""Turns checked [image] and [axis.NAME] tables into the settings and axes that the solver takes."""
 
 from __future__ import annotations
 
@@ -15,20 +15,22 @@ from envbuild.solver.image import PLACEHOLDER, Named, Source, Step, filled
 from envbuild.solver.spec import check_requirement
 from envbuild.util.versions import parse_version
 
-_TAKEN = (*CONDITIONS, "version", "package", "cu", "py", "verified", "staged")
+_RESERVED_AXIS_NAMES = (*CONDITIONS, "version", "package", "cu", "py", "verified", "staged")
+_CONVERTED_KEYS = {"requirements", "source", "step"}  # These keys become settings with other names.
 
 
 def image_settings(table: ImageTable, path: Path) -> Settings:
-    """Only the keys that were given. `path` is the file that holds the table."""
-    given, folder = table.model_fields_set & set(ImageTable.model_fields), path.absolute().parent
-    settings: dict[str, Any] = {key: getattr(table, key) for key in given - {"requirements", "source", "step"}}
+    """Return the settings for the keys that a table gives, and no defaults. `path` is the file that holds the table."""
+    folder = path.absolute().parent
+    given = table.model_fields_set & set(ImageTable.model_fields)  # An [[override]] also has conditions.
+    settings: dict[str, Any] = {key: getattr(table, key) for key in given - _CONVERTED_KEYS}
     if "glibc" in given:
         settings["glibc"] = (*parse_version("glibc", settings["glibc"]), 0)[:2]
     for name in table.requirements:
-        for key, asked in read_requirements(path.parent, name).items():
-            settings[key] = [*settings.get(key, ()), *asked]
+        for key, additions in read_requirements(path.parent, name).items():
+            settings[key] = [*settings.get(key, ()), *additions]
     if table.source:
-        settings["sources"] = [_source(it, folder) for it in table.source]
+        settings["sources"] = [_source(source, folder) for source in table.source]
     if table.step:
         settings["steps"] = [Step(step.run, step.gpu, step.network) for step in table.step]
     if "dockerfile" in given:
@@ -37,35 +39,53 @@ def image_settings(table: ImageTable, path: Path) -> Settings:
         settings["files"] = [Named(folder, name) for name in table.files]
     if "templates" in given:
         settings["templates"] = folder / table.templates if table.templates else None
+    _refuse_missing_files(table, path)
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in settings.items()}
+
+
+def _refuse_missing_files(table: ImageTable, path: Path) -> None:
+    """Raise InputError if one of the table's `files`, or its folder of templates, doesn't exist."""
+    folder = path.absolute().parent
     for name in table.files:
         if not (folder / name).exists():
             raise InputError(f"{path} names {name}, which doesn't exist")
     if table.templates and not (folder / table.templates).is_dir():
         raise InputError(f"{path} names the templates in {table.templates}, which is not a folder")
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in settings.items()}
 
 
 def _source(table: SourceTable, folder: Path) -> Source:
-    def address(text: str) -> str:
-        return text if not text or re.match(r"\w+://|git@", text) else str(folder / text)
+    """Return the source that a table describes. An address that is a path is taken from `folder`."""
 
-    return Source(table.name, address(table.url), table.pypi, table.sha256, address(table.git), table.commit)
+    def absolute(address: str) -> str:
+        if not address or re.match(r"\w+://|git@", address):
+            return address
+        return str(folder / address)
+
+    return Source(table.name, absolute(table.url), table.pypi, table.sha256, absolute(table.git), table.commit)
 
 
 def axis_of(name: str, table: AxisTable, path: Path) -> Axis:
+    """Return the axis that an [axis.NAME] table defines. `path` is the file that holds the table."""
+    what = f"{path} has an axis named {name!r}"
     if not re.fullmatch("[a-z]{1,16}", name):
-        raise InputError(
-            f"{path} has an axis named {name!r}", "a cell's id needs a name of up to 16 lower-case letters"
-        )
-    if name in _TAKEN or name in frameworks() or name in shipped_axes():
-        raise InputError(f"{path} has an axis named {name!r}", "envbuild uses that name", "rename yours")
-    settings, probe = image_settings(table.image, path), tuple(table.probe)
+        raise InputError(what, "a cell's id needs a name of up to 16 lower-case letters")
+    if name in _RESERVED_AXIS_NAMES or name in frameworks() or name in shipped_axes():
+        raise InputError(what, "envbuild uses that name", "rename yours")
+    settings = image_settings(table.image, path)
+    probe = tuple(table.probe)
     if not table.words:
         return Axis(name, settings, probe=probe)
-    for value in table.words:
-        try:
-            for text in filled(settings, {"value": value}).get("packages", ()):
-                check_requirement(PLACEHOLDER.sub("1", text))
-        except ValueError as error:
-            raise InputError(f"the value {value!r} of the {name} axis can't be used", str(error)) from None
-    return Axis(name, settings, "|".join(map(re.escape, table.words)), " or ".join(table.words), probe)
+    for word in table.words:
+        _check_packages_with_value(name, settings, word)
+    pattern = "|".join(map(re.escape, table.words))
+    example = " or ".join(table.words)
+    return Axis(name, settings, pattern, example, probe)
+
+
+def _check_packages_with_value(axis: str, settings: Settings, value: str) -> None:
+    """Raise InputError if putting a value into an axis's packages makes an invalid requirement."""
+    try:
+        for text in filled(settings, {"value": value}).get("packages", ()):
+            check_requirement(PLACEHOLDER.sub("1", text))
+    except ValueError as error:
+        raise InputError(f"the value {value!r} of the {axis} axis can't be used", str(error)) from None

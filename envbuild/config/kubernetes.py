@@ -1,4 +1,4 @@
-"""What the user sets under [kubernetes]."""
+"""The settings of [kubernetes], in the form that the cluster runner takes."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class ClusterSettings:
+    """Where and how Jobs run. `schema.KubernetesTable` explains the fields."""
+
     context: str | None = None
     namespace: str | None = None
     tolerations: tuple[Mapping[str, Any], ...] = ()

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from envbuild.config.read import TomlTable
 from envbuild.errors import InputError
 from envbuild.solver.spec import check_requirement
 
-TomlTable = Mapping[str, Any]
 _GLOB_CHARACTERS = frozenset("*?[")
 
 

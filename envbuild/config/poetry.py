@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+from envbuild.config.read import TomlTable
 from envbuild.errors import InputError
-
-TomlTable = Mapping[str, Any]
 
 
 def searched_sources(poetry: TomlTable) -> list[TomlTable]:

@@ -1,11 +1,10 @@
-"""A checked matrix.toml, turned into what the solver and the suite take."""
+"""Loads a matrix file as a Project: the cells, rules and settings that the solver and the suite take."""
 
 from __future__ import annotations
 
-import functools
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,11 +19,11 @@ from envbuild.config.gate import GateSettings, Waiver
 from envbuild.config.image import axis_of, image_settings
 from envbuild.config.kubernetes import ClusterSettings
 from envbuild.config.pyproject import origins_around
-from envbuild.config.read import read_toml, validated
+from envbuild.config.read import TomlTable, read_toml, validated
 from envbuild.config.recipe import load_recipe
 from envbuild.config.smoke import SuiteSettings, UserCheck
-from envbuild.config.tables import AxisTable, Lines, Table
-from envbuild.config.values import Vocabulary, parse_size
+from envbuild.config.tables import AxisTable, Lines, RuleTable, Table
+from envbuild.config.values import Vocabulary, leaves_its_folder, parse_size
 from envbuild.errors import InputError
 from envbuild.solver.image import ImageSettings
 from envbuild.solver.matrix import Axes, Matrix
@@ -34,18 +33,22 @@ from envbuild.solver.search import Context, Solver
 from envbuild.solver.selector import DataRule, Selector
 from envbuild.solver.spec import parse_framework, parse_frameworks
 from envbuild.util.files import fingerprint
-from envbuild.util.versions import dotted, parse_version, ver
+from envbuild.util.versions import Ver, dotted, parse_version, ver
 
 MOST_CELLS = 1_000_000
+_USUAL_FILE_NAME = "matrix.toml"
+_LONGEST_NAME_FROM_FOLDER = 40
 
 
 @dataclass(frozen=True)
 class Project:
+    """A checked matrix file, together with the recipes and dependency files that it names."""
+
     path: Path
     catalog: Catalog
     matrix: Matrix
     context: Context
-    gpus: Sequence[Gpu]
+    gpus: Sequence[Gpu]  # those that the file adds to the catalog's
     suite: SuiteSettings
     gate: GateSettings
     cluster: ClusterSettings
@@ -54,135 +57,171 @@ class Project:
 
     @property
     def image_name(self) -> str:
-        """The name under which the engine has this project's images. One that has no name is told by its path."""
+        """The name under which the engine has this project's images. An unnamed project gets one from its path."""
         return self.name or f"envbuild-{name_for(self.folder)}-{fingerprint(str(self.path.resolve()))[:6]}"
 
     @property
     def folder(self) -> Path:
+        """The folder that holds the matrix file."""
         return self.path.absolute().parent
 
     @property
     def lock_path(self) -> Path:
-        """Other matrix files in one folder each get a lock of their own, so that none drops another's cells."""
+        """The path of the lock. Each matrix file in a folder has its own, so that none drops another's cells."""
         if self.scratch:
             return self.state / "envbuild.lock"
-        return self.path.with_name("envbuild.lock" if self._usual else f"envbuild.{self.path.stem}.lock")
+        if self.path.name == _USUAL_FILE_NAME:
+            return self.path.with_name("envbuild.lock")
+        return self.path.with_name(f"envbuild.{self.path.stem}.lock")
 
     @property
     def state(self) -> Path:
+        """The folder of this project's results and logs."""
         return state_folder(self.path) / self.scratch
 
-    @functools.cached_property
-    def _usual(self) -> bool:
-        return self.path.name == "matrix.toml"
-
     def solver(self) -> Solver:
+        """Return a new solver that knows this project's targets, rules and image settings."""
         return Solver(self.catalog, self.context)
 
 
 def name_for(folder: Path) -> str:
     """Return a project name that is as like its folder's as an image's name can be."""
-    words = re.findall("[a-z0-9]+", folder.resolve().name.lower()[:40])
+    words = re.findall("[a-z0-9]+", folder.resolve().name.lower()[:_LONGEST_NAME_FROM_FOLDER])
     return "-".join(word for word in words if word != "envbuild") or "project"
 
 
 def matrix_file(path: Path) -> Path:
     """Return the matrix file that -f names, which may be a folder that has one."""
-    return path / "matrix.toml" if path.is_dir() else path
+    return path / _USUAL_FILE_NAME if path.is_dir() else path
 
 
 def state_folder(path: Path) -> Path:
     """Return the folder of a matrix file's results and logs."""
-    return path.with_name(".envbuild") / ("" if path.name == "matrix.toml" else path.stem)
+    folder = path.with_name(".envbuild")
+    return folder if path.name == _USUAL_FILE_NAME else folder / path.stem
 
 
 def load_project(path: Path, ignored: Collection[str] = ()) -> Project:
+    """Read and check a matrix file. `ignored` has the names of the rules that the solver is not to enforce."""
     path = matrix_file(path)
     if not os.path.lexists(path):
         raise InputError(f"there is no {path}", hint="`envbuild init` writes one, and -f names another")
     document, text = read_toml(path, schema.FORMAT)
     if "release" in document and "matrix" not in document:
         raise InputError(f"{path} is a recipe, not a matrix file", hint="name a matrix file that has it in `recipes`")
-    known, rules = _vocabulary(document, text, path)
+    known, recipe_rules = _read_definitions(document, text, path)
     file = validated(schema.MatrixFile, document, text, path, known)
 
-    def when(table: Table) -> Selector:
-        return Selector.parse(table.model_dump(), known.gpus, known.recipes)
-
-    includes = tuple(_axes(table, known) for table in file.include)
-    matrix = Matrix(_axes(file.matrix, known), tuple(map(when, file.exclude)), includes)
-    if (size := sum(axes.size for axes in (matrix.axes, *matrix.includes))) > MOST_CELLS:
-        raise InputError(f"{path} has {size:,} cells", f"the limit is {MOST_CELLS:,}", "shorten an axis")
-    rules += [DataRule(it.name, when(it), it.message, it.source or path.name, it.level) for it in file.rule]
-    image = replace(ImageSettings(), **image_settings(file.image, path))
-    context = Context(
-        targets=tuple(_target(table, known.gpus) for table in file.target),
-        image=replace(image, origins=(*origins_around(path.absolute().parent), *image.origins)),
-        overrides=tuple(Override(when(it), image_settings(it, path)) for it in file.override),
-        rules=tuple(rules),
-        ignored=frozenset(ignored),
-        pypi_only=file.solve.pypi_only,
-        axes=known.axes,
-    )
-    selectors = {(str(it), it.gpus or 1, frozenset(it.node_selector)) for it in context.targets}
-    if len({key[:2] for key in selectors}) < len(selectors):
-        raise InputError(f"{path} has targets that differ only in their node-selector", hint="give each a name")
-    catalog = Catalog([_fact(table, path, known) for table in file.fact], recipes=known.recipes)
-    waivers = [Waiver(when(it), frozenset(it.checks), it.reason, it.until) for it in file.gate.waive]
-    gate = GateSettings(file.gate.slowdown, tuple(waivers))
+    matrix = _matrix(file, path, known)
+    rules = [*recipe_rules, *(_rule(table, path, known) for table in file.rule)]
+    context = _context(file, path, known, rules, ignored)
+    _refuse_lookalike_targets(context.targets, path)
     return Project(
-        path,
-        catalog,
-        matrix,
-        context,
-        known.gpus,
-        _suite(file.smoke, path, known),
-        gate,
-        _cluster(file.kubernetes, path),
-        file.name,
+        path=path,
+        catalog=Catalog([_fact(table, path, known) for table in file.fact], recipes=known.recipes),
+        matrix=matrix,
+        context=context,
+        gpus=known.gpus,
+        gate=_gate_settings(file.gate, known),
+        suite=_suite_settings(file.smoke, path, known),
+        cluster=_cluster_settings(file.kubernetes, path),
+        name=file.name,
     )
 
 
 class _Definitions(Table):
-    """What has to be read before the rest of a matrix file can be."""
+    """The keys of a matrix file that have to be read before the rest can be checked."""
 
     recipes: Lines = []
     axis: dict[str, AxisTable] = {}
 
 
-def _vocabulary(document: Mapping[str, Any], text: str, path: Path) -> tuple[Vocabulary, list[DataRule]]:
-    """With the recipes' rules."""
-    known, rules = Vocabulary(list(_own_gpus(path, document.get("gpu", [])))), []
+def _read_definitions(document: TomlTable, text: str, path: Path) -> tuple[Vocabulary, list[DataRule]]:
+    """Return the GPUs, axes and frameworks that a matrix file and its recipes define, and the recipes' rules."""
+    known = Vocabulary(gpus=list(_defined_gpus(document, path)))
     given = {key: document[key] for key in _Definitions.model_fields if key in document}
-    table = validated(_Definitions, given, text, path, known)
-    known = replace(known, axes={**known.axes, **{name: axis_of(name, it, path) for name, it in table.axis.items()}})
-    for name in dict.fromkeys(table.recipes):
-        loaded = load_recipe(path.parent / name, known)
-        if taken := sorted(loaded.axes.keys() & {*known.axes, *(it.name for it in known.recipes)}):
-            raise InputError(f"{path.parent / name} has an axis named {taken[0]!r}", "that name is taken")
-        known = replace(known, recipes=(*known.recipes, loaded.framework), axes={**known.axes, **loaded.axes})
-        rules += loaded.rules
+    definitions = validated(_Definitions, given, text, path, known)
+    defined_axes = {name: axis_of(name, table, path) for name, table in definitions.axis.items()}
+    known = replace(known, axes={**known.axes, **defined_axes})
+
+    rules = []
+    for name in dict.fromkeys(definitions.recipes):
+        recipe = load_recipe(path.parent / name, known)
+        taken_names = {*known.axes, *(framework.name for framework in known.recipes)}
+        if clashes := sorted(recipe.axes.keys() & taken_names):
+            raise InputError(f"{path.parent / name} has an axis named {clashes[0]!r}", "that name is taken")
+        known = replace(known, recipes=(*known.recipes, recipe.framework), axes={**known.axes, **recipe.axes})
+        rules += recipe.rules
     return known, rules
 
 
-def _own_gpus(path: Path, rows: object) -> Iterator[Gpu]:
-    for row in rows if isinstance(rows, list) else [rows]:
+def _defined_gpus(document: TomlTable, path: Path) -> Iterator[Gpu]:
+    """Yield the GPU of each valid [[gpu]] table."""
+    entries = document.get("gpu", [])
+    if not isinstance(entries, list):
+        entries = [entries]
+    for entry in entries:
         try:
-            table = schema.GpuTable.model_validate(row)
+            table = schema.GpuTable.model_validate(entry)
         except ValidationError:
-            continue  # reported with the rest of the file's mistakes
+            continue  # It is reported with the rest of the file's mistakes.
         major, minor = ver(table.capability)
         yield Gpu(table.name, (major, minor), table.source or path.name, table.datacenter)
 
 
+def _selector(table: Table, known: Vocabulary) -> Selector:
+    """Return the selector for the cells that meet a table's conditions."""
+    return Selector.parse(table.model_dump(), known.gpus, known.recipes)
+
+
+def _matrix(file: schema.MatrixFile, path: Path, known: Vocabulary) -> Matrix:
+    """Return the file's axes, exclusions and inclusions. Raise InputError if they make too many cells."""
+    includes = tuple(_axes(table, known) for table in file.include)
+    main_axes = _axes(file.matrix, known)
+    excludes = tuple(_selector(table, known) for table in file.exclude)
+    size = sum(axes.size for axes in (main_axes, *includes))
+    if size > MOST_CELLS:
+        raise InputError(f"{path} has {size:,} cells", f"the limit is {MOST_CELLS:,}", "shorten an axis")
+    return Matrix(main_axes, excludes, includes)
+
+
 def _axes(table: schema.AxesTable, known: Vocabulary) -> Axes:
-    specs = {str(spec := parse_frameworks(text, known.recipes)): spec for text in dict.fromkeys(table.framework)}
-    cuda, cudnn, python = (
-        tuple(dict.fromkeys(parse_version(axis, text) for text in getattr(table, axis)))
-        for axis in ("cuda", "cudnn", "python")
+    """Return the parsed values of [matrix] or of an [[include]], each of them once."""
+    specs = [parse_frameworks(text, known.recipes) for text in dict.fromkeys(table.framework)]
+    specs_by_spelling = {str(spec): spec for spec in specs}
+    extra_axes = tuple((name, tuple(dict.fromkeys(texts))) for name, texts in sorted(table.axes.items()))
+    return Axes(
+        tuple(specs_by_spelling.values()),
+        _distinct_versions("cuda", table.cuda),
+        _distinct_versions("cudnn", table.cudnn),
+        _distinct_versions("python", table.python),
+        extra_axes,
     )
-    extra = tuple((name, tuple(dict.fromkeys(texts))) for name, texts in sorted(table.axes.items()))
-    return Axes(tuple(specs.values()), cuda, cudnn, python, extra)
+
+
+def _distinct_versions(axis: str, texts: Sequence[str]) -> tuple[Ver, ...]:
+    return tuple(dict.fromkeys(parse_version(axis, text) for text in texts))
+
+
+def _rule(table: RuleTable, path: Path, known: Vocabulary) -> DataRule:
+    return DataRule(table.name, _selector(table, known), table.message, table.source or path.name, table.level)
+
+
+def _context(
+    file: schema.MatrixFile, path: Path, known: Vocabulary, rules: Sequence[DataRule], ignored: Collection[str]
+) -> Context:
+    """Return all that the solver is to know beside the catalog."""
+    image = replace(ImageSettings(), **image_settings(file.image, path))
+    return Context(
+        targets=tuple(_target(table, known.gpus) for table in file.target),
+        # A later origin wins, so those of the files that the matrix names come last.
+        image=replace(image, origins=(*origins_around(path.absolute().parent), *image.origins)),
+        overrides=tuple(Override(_selector(table, known), image_settings(table, path)) for table in file.override),
+        rules=tuple(rules),
+        ignored=frozenset(ignored),
+        pypi_only=file.solve.pypi_only,
+        axes=known.axes,
+    )
 
 
 def _target(table: schema.TargetTable, gpus: Sequence[Gpu]) -> Target:
@@ -191,42 +230,101 @@ def _target(table: schema.TargetTable, gpus: Sequence[Gpu]) -> Target:
     return Target(gpu, driver, table.gpus, table.forward_compatibility, table.name, tuple(table.node_selector.items()))
 
 
-def _cluster(table: schema.KubernetesTable, path: Path) -> ClusterSettings:
-    given = table.model_dump(exclude_none=True)
-    lists = {key: tuple(given[key]) for key in ("tolerations", "pull_secrets")}
-    return ClusterSettings(**{**given, **lists, "patch": path.parent / table.patch if table.patch else None})
+def _refuse_lookalike_targets(targets: Sequence[Target], path: Path) -> None:
+    """Raise InputError if two targets have the same name and number of GPUs, but select different nodes."""
+    node_selectors: dict[tuple[str, int], frozenset[tuple[str, str]]] = {}
+    for target in targets:
+        identity = (str(target), target.gpus or 1)
+        labels = frozenset(target.node_selector)
+        if node_selectors.setdefault(identity, labels) != labels:
+            raise InputError(f"{path} has targets that differ only in their node-selector", hint="give each a name")
 
 
 def _fact(table: schema.FactTable, path: Path, known: Vocabulary) -> dict[str, Any]:
+    """Return a [[fact]] in the form in which the catalog keeps its own corrections."""
     spec = parse_framework(table.framework, known.recipes)
     if spec.framework.recipe:
         raise InputError(f"{path} has a [[fact]] about {spec.framework.name}", hint="change its recipe instead")
-    row = table.model_dump(by_alias=True, exclude_none=True)
+    fact = table.model_dump(by_alias=True, exclude_none=True)
     for axis in ("cuda", "cudnn"):
-        if version := parse_version(axis, row.pop(axis, "auto")):
-            row[axis] = dotted((*version, 0)[:2])
-    if "pythons" in row:
-        row["pythons"] = " ".join(dotted((*parse_version("python", text), 0, 0)[:2]) for text in row["pythons"])
-    if "cubins" in row:
-        row["cubins"] = " ".join(row["cubins"])
-    about = {"releases": str(spec.versions), "variant": [dotted(spec.variant)] if spec.variant else []}
-    return {**row, **about, "framework": spec.framework.name, "source": table.source or path.name}
+        if version := parse_version(axis, fact.pop(axis, "auto")):
+            fact[axis] = _major_and_minor(version)
+    if "pythons" in fact:
+        fact["pythons"] = " ".join(_major_and_minor(parse_version("python", text)) for text in fact["pythons"])
+    if "cubins" in fact:
+        fact["cubins"] = " ".join(fact["cubins"])
+    return {
+        **fact,
+        "releases": str(spec.versions),
+        "variant": [dotted(spec.variant)] if spec.variant else [],
+        "framework": spec.framework.name,
+        "source": table.source or path.name,
+    }
 
 
-def _suite(table: schema.SmokeTable, path: Path, known: Vocabulary) -> SuiteSettings:
-    checks: list[UserCheck] = []
-    recipes = {command.name: it.name for it in known.recipes if it.recipe for command in it.recipe.commands}
-    for row in table.check:
-        for name in row.needed:
-            if Path(name).is_absolute() or ".." in Path(name).parts:
-                raise InputError(f"the check {row.name!r} names {name}", f"its files must lie in the folder of {path}")
-        if row.name in RESERVED_NAMES:
-            raise InputError(f"{path} has a check named {row.name!r}", "a built-in check has that name", "rename yours")
-        if row.name in recipes:
-            raise InputError(f"{path} has a check named {row.name!r}", f"so has the recipe of {recipes[row.name]}")
-        if any(check.name == row.name for check in checks):
-            raise InputError(f"{path} has two checks named {row.name!r}")
-        when = Selector.parse(row.model_dump(), recipes=known.recipes)
-        checks.append(UserCheck(row.name, when, row.script, row.arguments, tuple(row.needed), row.timeout))
-    memory = parse_size(table.memory) if table.memory else None
-    return SuiteSettings(memory, table.timeout, table.cifar10_images, table.cifar10_epochs, tuple(checks), path.parent)
+def _major_and_minor(version: Ver) -> str:
+    """Return the first two numbers of a version, with 0 for one that is missing."""
+    return dotted((*version, 0, 0)[:2])
+
+
+def _gate_settings(table: schema.GateTable, known: Vocabulary) -> GateSettings:
+    waivers = tuple(
+        Waiver(when=_selector(waive, known), checks=frozenset(waive.checks), reason=waive.reason, until=waive.until)
+        for waive in table.waive
+    )
+    return GateSettings(slowdown=table.slowdown, waivers=waivers)
+
+
+def _suite_settings(table: schema.SmokeTable, path: Path, known: Vocabulary) -> SuiteSettings:
+    return SuiteSettings(
+        checks=_user_checks(table.check, path, known),
+        memory=parse_size(table.memory) if table.memory else None,
+        timeout=table.timeout,
+        cifar10_images=table.cifar10_images,
+        cifar10_epochs=table.cifar10_epochs,
+        folder=path.parent,
+    )
+
+
+def _user_checks(tables: Sequence[schema.CheckTable], path: Path, known: Vocabulary) -> tuple[UserCheck, ...]:
+    """Return the checks of [[smoke.check]]. Each needs a name of its own, and files within the project's folder."""
+    recipe_by_check = _recipe_by_check(known)
+    checks: dict[str, UserCheck] = {}
+    for table in tables:
+        name = table.name
+        for file_name in table.needed_files:
+            if leaves_its_folder(file_name):
+                raise InputError(f"the check {name!r} names {file_name}", f"its files must lie in the folder of {path}")
+        if name in RESERVED_NAMES:
+            raise InputError(f"{path} has a check named {name!r}", "a built-in check has that name", "rename yours")
+        if name in recipe_by_check:
+            raise InputError(f"{path} has a check named {name!r}", f"so has the recipe of {recipe_by_check[name]}")
+        if name in checks:
+            raise InputError(f"{path} has two checks named {name!r}")
+        checks[name] = UserCheck(
+            name=name,
+            when=_selector(table, known),
+            script=table.script,
+            command=table.arguments,
+            files=tuple(table.needed_files),
+            timeout=table.timeout,
+        )
+    return tuple(checks.values())
+
+
+def _recipe_by_check(known: Vocabulary) -> dict[str, str]:
+    """Return the name of each [[check]] of the recipes, mapped to the name of its recipe."""
+    recipe_names = {}
+    for framework in known.recipes:
+        if framework.recipe:
+            for command in framework.recipe.commands:
+                recipe_names[command.name] = framework.name
+    return recipe_names
+
+
+def _cluster_settings(table: schema.KubernetesTable, path: Path) -> ClusterSettings:
+    settings = table.model_dump(exclude_none=True)
+    settings["tolerations"] = tuple(settings["tolerations"])
+    settings["pull_secrets"] = tuple(settings["pull_secrets"])
+    settings["patch"] = path.parent / table.patch if table.patch else None
+    return ClusterSettings(**settings)

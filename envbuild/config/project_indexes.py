@@ -9,95 +9,114 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from envbuild.config import pdm, poetry
+from envbuild.config.read import TomlTable
 from envbuild.config.uv_workspace import all_uv_settings
 from envbuild.errors import InputError
 from envbuild.solver.demands import Origin, PackageIndex
 from envbuild.solver.spec import check_requirement
 
-Table = Mapping[str, Any]
 
-
-def read_indexes(path: Path, document: Table) -> list[PackageIndex]:
+def read_indexes(path: Path, document: TomlTable) -> list[PackageIndex]:
     """Return the indexes in which the project looks for any package, under uv, Poetry, PDM, Rye or pixi."""
     indexes = []
-    for settings in all_uv_settings(path, document):
-        folder = settings.folder
-        uv = settings.table
-        indexes += [_named_index(row, folder) for row in uv.get("index", ()) if not row.get("explicit")]
-        indexes += _pip_style_indexes(uv, folder)
-        indexes += _pip_style_indexes(uv.get("pip", {}), folder)
-    folder, tool = path.absolute().parent, document.get("tool", {})
+    for uv in all_uv_settings(path, document):
+        indexes += [_uv_index(entry, uv.folder) for entry in uv.table.get("index", ()) if not entry.get("explicit")]
+        indexes += _pip_style_indexes(uv.table, uv.folder)
+        indexes += _pip_style_indexes(uv.table.get("pip", {}), uv.folder)
+
+    folder = path.absolute().parent
+    tool = document.get("tool", {})
     sources = [
         *poetry.searched_sources(tool.get("poetry", {})),
         *pdm.searched_sources(tool.get("pdm", {})),
         *(source for source in tool.get("rye", {}).get("sources", ()) if "url" in source),
     ]
     indexes += [_source_index(source, folder) for source in sources]
-    return indexes + _pip_style_indexes(tool.get("pixi", {}).get("pypi-options", {}), folder)
+    indexes += _pip_style_indexes(tool.get("pixi", {}).get("pypi-options", {}), folder)
+    return indexes
 
 
-def read_origins(path: Path, document: Table, extras: Sequence[str]) -> list[Origin]:
-    """Return what [tool.uv.sources] says, in the project and in its workspace, for these extras or groups."""
-    tables = [(settings.folder, settings.table) for settings in all_uv_settings(path, document)]
+def read_uv_origins(path: Path, document: TomlTable, extras: Sequence[str]) -> list[Origin]:
+    """Return the origins that [tool.uv.sources] gives, in the project and its workspace, for these extras or groups."""
     indexes: dict[str, PackageIndex] = {}
     sources: dict[str, Any] = {}
-    for folder, uv in reversed(tables):
-        indexes |= {row["name"]: _named_index(row, folder) for row in uv.get("index", ()) if "name" in row}
-        sources |= {canonicalize_name(name): rows for name, rows in uv.get("sources", {}).items()}
-    asked = set(map(canonicalize_name, extras))
+    weakest_first = reversed(list(all_uv_settings(path, document)))
+    for uv in weakest_first:
+        for entry in uv.table.get("index", ()):
+            if "name" in entry:
+                indexes[entry["name"]] = _uv_index(entry, uv.folder)
+        for package, entry in uv.table.get("sources", {}).items():
+            sources[canonicalize_name(package)] = entry
+
+    named_groups = set(map(canonicalize_name, extras))
     origins = []
-    for package, rows in sources.items():
-        for row in rows if isinstance(rows, list) else [rows]:
-            needed_group = row.get("extra") or row.get("group")
-            if needed_group and canonicalize_name(needed_group) not in asked:
-                continue
-            if "index" in row and row["index"] not in indexes:
-                what = f"{path} takes {package} from the index {row['index']!r}"
-                raise InputError(what, "no [[tool.uv.index]] there has that name")
-            requirement = f"{package}; {row['marker']}" if "marker" in row else package
-            try:
-                check_requirement(requirement)
-            except ValueError as error:
-                raise InputError(f"the source of {package} in {path} can't be used", str(error)) from None
-            origins.append(Origin(requirement, indexes[row["index"]] if "index" in row else None))
+    for package, entry in sources.items():
+        alternatives = entry if isinstance(entry, list) else [entry]
+        for source in alternatives:
+            needed_group = source.get("extra") or source.get("group")
+            if not needed_group or canonicalize_name(needed_group) in named_groups:
+                origins.append(_uv_origin(path, package, source, indexes))
     return origins
 
 
-def read_poetry_and_pdm_origins(path: Path, document: Table) -> list[Origin]:
+def read_poetry_and_pdm_origins(path: Path, document: TomlTable) -> list[Origin]:
     """Return the origins of the packages that Poetry or PDM ties to one source."""
+    folder = path.absolute().parent
     tool = document.get("tool", {})
     tied = [*poetry.tied_packages(path, tool.get("poetry", {})), *pdm.tied_packages(path, tool.get("pdm", {}))]
-    origins = []
-    for requirement, source in tied:
-        try:
-            check_requirement(requirement)
-        except ValueError as error:
-            raise InputError(f"the source of {requirement} in {path} can't be used", str(error)) from None
-        origins.append(Origin(requirement, _source_index(source, path.absolute().parent, source.get("name", ""))))
-    return origins
+    return [
+        _checked_origin(path, requirement, _source_index(source, folder, name=source.get("name", "")))
+        for requirement, source in tied
+    ]
 
 
-def _source_index(source: Table, folder: Path, name: str = "") -> PackageIndex:
+def _uv_origin(path: Path, package: str, source: TomlTable, indexes: Mapping[str, PackageIndex]) -> Origin:
+    """Return the origin that one of uv's sources gives. A source on git, a path or a URL has no index."""
+    index = None
+    if "index" in source:
+        if source["index"] not in indexes:
+            what = f"{path} takes {package} from the index {source['index']!r}"
+            raise InputError(what, "no [[tool.uv.index]] there has that name")
+        index = indexes[source["index"]]
+    requirement = f"{package}; {source['marker']}" if "marker" in source else package
+    return _checked_origin(path, requirement, index)
+
+
+def _checked_origin(path: Path, requirement: str, index: PackageIndex | None) -> Origin:
+    """Return an origin, or raise InputError if its package's name or its marker is invalid."""
+    try:
+        check_requirement(requirement)
+    except ValueError as error:
+        package, _, _ = requirement.partition(";")
+        raise InputError(f"the source of {package} in {path} can't be used", str(error)) from None
+    return Origin(requirement, index)
+
+
+def _uv_index(entry: TomlTable, folder: Path) -> PackageIndex:
+    """Return the index that a [[tool.uv.index]] describes."""
+    url = _address(entry["url"], folder)
+    is_flat = entry.get("format") == "flat"
+    return PackageIndex(url, entry.get("name", ""), flat=is_flat, default=bool(entry.get("default")))
+
+
+def _source_index(source: TomlTable, folder: Path, name: str = "") -> PackageIndex:
     """Return the index that a source of Poetry, PDM or Rye describes."""
     is_flat = source.get("type") in ("find_links", "find-links")
     return PackageIndex(_address(source["url"], folder), name, flat=is_flat)
 
 
-def _named_index(row: Table, folder: Path) -> PackageIndex:
-    is_flat = row.get("format") == "flat"
-    return PackageIndex(_address(row["url"], folder), row.get("name", ""), is_flat, bool(row.get("default")))
-
-
-def _pip_style_indexes(table: Table, folder: Path) -> list[PackageIndex]:
+def _pip_style_indexes(table: TomlTable, folder: Path) -> list[PackageIndex]:
+    """Return the indexes of a table whose keys are named after pip's options, as uv's and pixi's are."""
     extra_urls = [*table.get("extra-index-url", ()), *table.get("extra-index-urls", ())]
     indexes = [PackageIndex(_address(url, folder)) for url in extra_urls]
     for link in table.get("find-links", ()):
-        place = link if isinstance(link, str) else link.get("url") or link["path"]
-        indexes.append(PackageIndex(_address(place, folder), flat=True))
+        location = link if isinstance(link, str) else link.get("url") or link["path"]
+        indexes.append(PackageIndex(_address(location, folder), flat=True))
     if "index-url" in table:
         indexes.append(PackageIndex(_address(table["index-url"], folder), default=True))
     return indexes
 
 
-def _address(place: str, folder: Path) -> str:
-    return place.rstrip("/") if "://" in place else (folder / place).resolve().as_uri()
+def _address(location: str, folder: Path) -> str:
+    """Return the URL of an index that is given by a URL, or by a path from `folder`."""
+    return location.rstrip("/") if "://" in location else (folder / location).resolve().as_uri()

@@ -1,114 +1,71 @@
-"""From the bytes of a TOML file to a checked table, or to one error that lists every mistake."""
+"""Reads a TOML file and checks it against a model. The result is a table, or one error that lists every mistake."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from envbuild.config.mistakes import describe_mistake, line_of_mistake
 from envbuild.config.tables import Table
 from envbuild.config.values import Vocabulary
-from envbuild.errors import InputError, did_you_mean, first_few
+from envbuild.errors import InputError, first_few
 from envbuild.util.files import tomllib
-from envbuild.util.text import read_text
+from envbuild.util.text import plural, read_text
 
-MOST_LISTED = 40
-Place = Sequence[int | str]
+TomlTable = Mapping[str, Any]  # a table as it stands in a file, unchecked
 T = TypeVar("T", bound=Table)
 
+MOST_LISTED = 40  # mistakes in one error
+_LONGEST_QUOTED_LINE = 200
+_CURLY_QUOTE_OR_NO_BREAK_SPACE = re.compile("[\u201c\u201d\u2018\u2019\u00a0]")
 
-def read_toml(path: Path, format: int | None = None) -> tuple[dict[str, Any], str]:
-    """The document and its text. `format` is the newest that can be read."""
+
+def read_toml(path: Path, newest_format: int | None = None) -> tuple[dict[str, Any], str]:
+    """Return a TOML file's document and its text. A file whose `format` is above `newest_format` is refused."""
     text = read_text(path)
     try:
-        document = tomllib.loads(text, parse_float=str)  # so that 3.10 stays 3.10
+        document = tomllib.loads(text, parse_float=str)  # Floats are kept as text, so that 3.10 stays 3.10.
     except (tomllib.TOMLDecodeError, RecursionError, ValueError) as error:
         raise _syntax_error(path, text, error) from None
-    if format and isinstance(stated := document.get("format"), int) and stated > format:
-        raise InputError(f"{path} has format {stated}", f"this envbuild reads format {format}", "upgrade envbuild")
+    stated_format = document.get("format")
+    if newest_format and isinstance(stated_format, int) and stated_format > newest_format:
+        why = f"this envbuild reads format {newest_format}"
+        raise InputError(f"{path} has format {stated_format}", why, "upgrade envbuild")
     return document, text
 
 
-def validated(model: type[T], document: Mapping[str, Any], text: str, path: Path, known: Vocabulary) -> T:
+def validated(model: type[T], document: TomlTable, text: str, path: Path, known: Vocabulary) -> T:
+    """Return a document as an instance of a model, or raise an InputError that lists its mistakes by line."""
     try:
         return model.model_validate(document, context=known)
     except ValidationError as error:
-        found, lines = error.errors(), text.split("\n")
-        described = (
-            (_line_of(lines, it["loc"], it["input"]), _describe(model, it, known)) for it in found[:MOST_LISTED]
-        )
-        listed = [f"line {number}: {message}" if number else message for number, message in sorted(described)]
-        what = f"{path} has {len(found)} mistake{'s' * (len(found) > 1)}"
-        raise InputError(what, first_few(listed, MOST_LISTED, len(found))) from None
+        mistakes = error.errors()
+    lines = text.split("\n")
+    described = sorted(
+        (line_of_mistake(lines, mistake), describe_mistake(model, mistake, known)) for mistake in mistakes[:MOST_LISTED]
+    )
+    listed = [f"line {number}: {message}" if number else message for number, message in described]
+    raise InputError(f"{path} has {plural(len(mistakes), 'mistake')}", first_few(listed, MOST_LISTED, len(mistakes)))
 
 
 def _syntax_error(path: Path, text: str, error: Exception) -> InputError:
-    found = re.search(r"at line (\d+)", str(error))
-    line = text.split("\n")[int(found[1]) - 1].strip()[:200] if found else ""
-    if re.search("[\u201c\u201d\u2018\u2019\u00a0]", line):
-        hint = "replace its curly quotes or no-break spaces with plain ones"
-    elif re.match(r"[\w-]+\s*:", line):
-        hint = "write `key = value`: this is TOML, not YAML"
-    else:
-        hint = 'put versions and names in quotes: cuda = ["12.8.1"]' if "=" in line and '"' not in line else ""
-    return InputError(f"{path} is not valid TOML", f"{error}\n{line}", hint)
+    """Return the error for a file that is not TOML. It quotes the line at fault, if the parser names one."""
+    line = ""
+    if position := re.search(r"at line (\d+)", str(error)):
+        line = text.split("\n")[int(position[1]) - 1].strip()[:_LONGEST_QUOTED_LINE]
+    return InputError(f"{path} is not valid TOML", f"{error}\n{line}", _syntax_hint(line))
 
 
-def _tables(model: type[Table], path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], list[str]]]:
-    """Each table of a file, with its keys."""
-
-    def within(annotation: Any) -> Iterator[type[Table]]:
-        if isinstance(annotation, type) and not get_args(annotation) and issubclass(annotation, Table):
-            yield annotation
-        for argument in get_args(annotation):
-            yield from within(argument)
-
-    fields = {field.alias or name: field for name, field in model.model_fields.items()}
-    yield path, list(fields)
-    for key, field in fields.items():
-        for table in within(field.annotation):
-            yield from _tables(table, (*path, key))
-
-
-def _describe(model: type[Table], mistake: Mapping[str, Any], known: Vocabulary) -> str:
-    place = [part for part in mistake["loc"] if part != "[key]"]
-    where = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".")
-    names = tuple(part for part in place if isinstance(part, str))
-    if mistake["type"] == "extra_forbidden":
-        key, tables = names[-1], dict(_tables(model))
-        valid = tables.get(names[:1] + names[2:-1] if names[0] == "axis" else names[:-1], [])
-        if key in known.axes and "axes" in valid:
-            return f"{where}: an extra axis is written axes.{key}"
-        homes = [".".join(table) for table, keys in tables.items() if table and key in keys and table[0] != "axis"]
-        advice = did_you_mean(key, valid) or (f"; it belongs under [{homes[0]}]" if homes else "")
-        return f"{where}: unknown key{advice or '; the keys here are ' + ', '.join(valid)}"
-    if mistake["type"] == "missing":
-        return f"{where} is missing"
-    if mistake["type"] == "model_type":
-        return f"{where}: should be a table of keys, under a heading such as [{'.'.join(names)}]"
-    message = mistake["msg"].removeprefix("Value error, ").replace("Input should", f"{mistake['input']!r:.60} should")
-    return f"{where}: {message}"
-
-
-def _line_of(lines: Sequence[str], place: Place, value: object) -> int:
-    """tomllib keeps no positions, so follow the headings and keys down the text. 0 if that fails."""
-    found, path = 0, ""
-    for depth, part in enumerate(place):
-        if isinstance(part, int):
-            continue
-        path = f"{path}.{part}".lstrip(".")
-        key = re.escape(part).replace(r"\-", "[-_]")
-        pattern = re.compile(rf"\s*(\[\[?\s*{re.escape(path)}\s*\]|[\"']?{key}[\"']?\s*=)")
-        hits = [number for number in range(found, len(lines)) if pattern.match(lines[number])]
-        following = place[depth + 1] if depth + 1 < len(place) else 0
-        headings = [number for number in hits if lines[number].lstrip().startswith("[")]
-        if isinstance(following, int) and following < len(headings):
-            found = headings[following] + 1
-        elif hits:
-            found = hits[0] + 1
-    if found and isinstance(place[-1], int) and isinstance(value, str):
-        return next((number + 1 for number in range(found - 1, len(lines)) if value in lines[number]), found)
-    return found
+def _syntax_hint(line: str) -> str:
+    """Return advice on a line that has one of the usual slips, and otherwise an empty text."""
+    if _CURLY_QUOTE_OR_NO_BREAK_SPACE.search(line):
+        return "replace its curly quotes or no-break spaces with plain ones"
+    if re.match(r"[\w-]+\s*:", line):
+        return "write `key = value`: this is TOML, not YAML"
+    if "=" in line and '"' not in line:
+        return 'put versions and names in quotes: cuda = ["12.8.1"]'
+    return ""

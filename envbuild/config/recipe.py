@@ -1,181 +1,182 @@
-# mypy: disable-error-code="valid-type"
-"""A recipe file: its shape, and the framework, axes and rules that it gives."""
+"""Loads a recipe file as the framework, axes and rules that it gives. `recipe_schema` has the file's shape."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from packaging.version import Version
-from pydantic import Field, model_validator
 
 from envbuild.catalog.model import Framework, unread_recipe
-from envbuild.catalog.recipe import KERNELS, Axis, AxisCondition, Command, Limit, Recipe, Release, Settings
-from envbuild.config import tables, values
+from envbuild.catalog.recipe import Axis, AxisCondition, Command, Limit, Recipe, Release, Settings
 from envbuild.config.image import axis_of, image_settings
-from envbuild.config.read import read_toml, validated
-from envbuild.config.tables import AxisTable, CommandTable, ImageTable, RuleTable, Table
-from envbuild.config.values import Tables, Vocabulary, one_or_more
+from envbuild.config.read import TomlTable, read_toml, validated
+from envbuild.config.recipe_schema import FORMAT, RecipeFile, ReleaseTable
+from envbuild.config.tables import ImageTable, json_schema_of
+from envbuild.config.values import Vocabulary, leaves_its_folder
 from envbuild.errors import InputError
 from envbuild.solver.selector import DataRule
 from envbuild.solver.spec import framework_names
+from envbuild.util.text import plural
 from envbuild.util.versions import Range
 
-FORMAT = 1
-Library = Literal[
-    "cuda-runtime", "cublas", "cufft", "curand", "cusolver", "cusparse", "cuda-nvrtc", "cuda-cupti", "nccl"
-]
-AdapterCheck = Literal[
-    "compile", "conv", "conv-variants", "pooling", "matmul", "fft", "lstm", "float16", "bfloat16", "jit",
-    "cudnn-used", "cifar10", "shared-device", "multi-gpu",
-]  # fmt: skip
-Versions: Any = one_or_more(values.RELEASE, 1)
-Capabilities = one_or_more(values.version_range("capability"), 1)
-_THE_SUITES = ("libraries", "architectures", "clean-env", "build", "suite")
-_THE_ADAPTERS = ("versions", "gpu-visible", "cpu-only")
-
-
-class ReleaseTable(tables.AxisConditions):
-    version: Versions
-    """One, or several that have all else in common."""
-    cuda: tables.CudaRanges | None = None
-    """Such as ">=9.2,<11". Left out, the framework computes on the CPU alone."""
-    cudnn: tables.CudnnRanges | None = None
-    """Left out, its images have no cuDNN."""
-    python: tables.PythonRanges | None = None
-    gpu: Capabilities | None = None
-    """Compute capabilities, such as ">=3.5"."""
-    image: ImageTable = ImageTable()
-    """More settings for these releases."""
-
-
-class AdapterTable(Table):
-    file: values.INSIDE
-    """A Python file with one subclass of smoke.recipe.Adapter."""
-    checks: list[AdapterCheck]
-    """The suite's checks that it serves."""
-    files: tables.Paths = []
-
-    @model_validator(mode="after")
-    def _computes(self) -> AdapterTable:
-        if not set(KERNELS) & set(self.checks):
-            raise ValueError(f"its checks must have one of {', '.join(KERNELS)}")
-        return self
-
-
-class CheckTable(CommandTable):
-    numerical: bool = False
-    """It holds computed results against known ones, and says on which device they were computed."""
-    gpu_only: bool = False
-    """Leave it out of runs on the CPU."""
-
-
-class RecipeFile(Table):
-    format: Literal[1] = 1
-    name: values.LETTERS
-    libraries: list[Library] = []
-    """CUDA's libraries that it needs, beside the runtime and cuDNN."""
-    release: Tables[ReleaseTable] = Field(min_length=1)
-    image: ImageTable = ImageTable()
-    adapter: AdapterTable | None = None
-    check: Tables[CheckTable] = []
-    """Commands that report in the suite's JSON lines."""
-    axis: dict[str, AxisTable] = {}
-    rule: Tables[RuleTable] = []
-    """Rules for this framework's cells."""
+# A recipe's checks can't have these names.
+_SUITE_CHECKS = ("libraries", "architectures", "clean-env", "build", "suite")
+# An adapter always serves these. A recipe without one may give them as checks of its own.
+_BASIC_CHECKS = ("versions", "gpu-visible", "cpu-only")
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedRecipe:
+    """What a recipe file adds to a project."""
+
     framework: Framework
     axes: dict[str, Axis]
     rules: list[DataRule]
 
 
-def load_recipe(path: Path, known: Vocabulary) -> Loaded:
+def load_recipe(path: Path, known: Vocabulary) -> LoadedRecipe:
+    """Read and check a recipe file. `known` has what the matrix file and the recipes before this one define."""
     document, text = read_toml(path, FORMAT)
-    named = unread_recipe(str(document.get("name")))
-    own = document["axis"] if isinstance(document.get("axis"), dict) else {}
-    axes = {**known.axes, **{name: Axis(name, {}) for name in own}}
-    file = validated(RecipeFile, document, text, path, replace(known, recipes=(*known.recipes, named), axes=axes))
-    if file.name in framework_names(known.recipes) or file.name in axes:
+    known_inside = _with_names_of_recipe(known, document)
+    file = validated(RecipeFile, document, text, path, known_inside)
+    if file.name in framework_names(known.recipes) or file.name in known_inside.axes:
         raise InputError(f"{path} is a recipe named {file.name!r}", "that name is taken", "give it another")
-    if mistakes := list(_mistakes(file, path)):
-        raise InputError(f"{path} has {len(mistakes)} mistake{'s' * (len(mistakes) > 1)}", "\n".join(mistakes))
+    mistakes = [*_mistakes_in_releases(file), *_mistakes_in_checks(file), *_mistakes_in_files(file, path)]
+    if mistakes:
+        raise InputError(f"{path} has {plural(len(mistakes), 'mistake')}", "\n".join(mistakes))
+
     framework = _framework(file, path)
-    rows = [
-        {**it.model_dump(), "framework": it.framework or file.name, "source": it.source or path.name}
-        for it in file.rule
-    ]
-    rules = [DataRule.parse(row, known.gpus, (*known.recipes, framework)) for row in rows]
-    return Loaded(framework, {name: axis_of(name, table, path) for name, table in file.axis.items()}, rules)
+    rules = []
+    for rule in file.rule:
+        entry = {**rule.model_dump(), "framework": rule.framework or file.name, "source": rule.source or path.name}
+        rules.append(DataRule.parse(entry, known.gpus, (*known.recipes, framework)))
+    axes = {name: axis_of(name, table, path) for name, table in file.axis.items()}
+    return LoadedRecipe(framework, axes, rules)
 
 
-def _files(file: RecipeFile) -> list[str]:
-    adapters = [file.adapter.file, *file.adapter.files] if file.adapter else []
-    return list(dict.fromkeys([*adapters, *(name for check in file.check for name in check.needed)]))
+def json_schema() -> dict[str, Any]:
+    """Return the JSON Schema of a recipe file."""
+    return json_schema_of(RecipeFile, "envbuild recipe")
 
 
-def _mistakes(file: RecipeFile, path: Path) -> Iterator[str]:
+def _with_names_of_recipe(known: Vocabulary, document: TomlTable) -> Vocabulary:
+    """Return a vocabulary with stand-ins for a recipe's own framework and axes, which its conditions may name."""
+    framework = unread_recipe(str(document.get("name")))
+    axis_names = document["axis"] if isinstance(document.get("axis"), dict) else {}
+    axes = {name: Axis(name, {}) for name in axis_names}
+    return replace(known, recipes=(*known.recipes, framework), axes={**known.axes, **axes})
+
+
+def _mistakes_in_releases(file: RecipeFile) -> Iterator[str]:
+    """Yield a message for each release that is repeated, and for each way in which they disagree about CUDA."""
     versions = [Version(text) for release in file.release for text in release.version]
-    yield from (f"release {it} is there twice" for it in dict.fromkeys(versions) if versions.count(it) > 1)
+    for version in dict.fromkeys(versions):
+        if versions.count(version) > 1:
+            yield f"release {version} is there twice"
     for axis in ("cuda", "cudnn"):
-        if len({getattr(release, axis) is None for release in file.release}) > 1:
+        names_axis = [getattr(release, axis) is not None for release in file.release]
+        if any(names_axis) and not all(names_axis):
             yield f"some releases name {axis} and others don't; make two recipes of them"
     first = file.release[0]
     if first.cuda is None and (first.cudnn or file.libraries):
         yield "it names cudnn or libraries, but no cuda"
-    if not (file.adapter or any(check.name not in ("versions", "cpu-only") for check in file.check)):
+
+
+def _mistakes_in_checks(file: RecipeFile) -> Iterator[str]:
+    """Yield a message if nothing tests the framework, and for each check that is misnamed or could never run."""
+    if not file.adapter and all(check.name in ("versions", "cpu-only") for check in file.check):
         yield "nothing would show that it works; give it an [adapter] or a [[check]]"
-    taken = [*_THE_SUITES, *((*_THE_ADAPTERS, *file.adapter.checks) if file.adapter else ())]
+    uses_cuda = file.release[0].cuda is not None
+    taken_names = set(_SUITE_CHECKS)
+    if file.adapter:
+        taken_names.update(_BASIC_CHECKS, file.adapter.checks)
     for check in file.check:
-        if check.name in taken:
+        if check.name in taken_names:
             yield f"there is a check named {check.name!r} already"
-        if check.name in _THE_ADAPTERS and (check.numerical or (check.gpu_only and check.name != "gpu-visible")):
+        is_about_the_gpu = check.name == "gpu-visible"
+        if check.name in _BASIC_CHECKS and (check.numerical or (check.gpu_only and not is_about_the_gpu)):
             yield f"{check.name} can't be numerical or gpu-only"
-        if first.cuda is None and (check.gpu_only or check.name == "gpu-visible"):
+        if not uses_cuda and (check.gpu_only or is_about_the_gpu):
             yield f"{check.name} would never run, as the recipe names no cuda"
-        taken.append(check.name)
-    for name in _files(file):
-        if Path(name).is_absolute() or ".." in Path(name).parts:
+        taken_names.add(check.name)
+
+
+def _mistakes_in_files(file: RecipeFile, path: Path) -> Iterator[str]:
+    """Yield a message for each needed file that is missing or lies outside the recipe's folder."""
+    for name in _needed_files(file):
+        if leaves_its_folder(name):
             yield f"{name} must lie in the recipe's folder"
         elif not (path.parent / name).exists():
             yield f"{name} doesn't exist"
 
 
+def _needed_files(file: RecipeFile) -> tuple[str, ...]:
+    """Return the files that the adapter and the checks need, each of them once."""
+    names = [file.adapter.file, *file.adapter.files] if file.adapter else []
+    for check in file.check:
+        names += check.needed_files
+    return tuple(dict.fromkeys(names))
+
+
 def _framework(file: RecipeFile, path: Path) -> Framework:
-    shared = _lasting(image_settings(file.image, path))
-    releases = [_release(text, table, shared, path) for table in file.release for text in table.version]
-    commands = (Command(it.name, it.arguments, it.script, it.numerical, it.gpu_only, it.timeout) for it in file.check)
-    adapter, served = (file.adapter.file, tuple(file.adapter.checks)) if file.adapter else (None, ())
-    recipe = Recipe(path, tuple(releases), adapter, served, tuple(commands), tuple(_files(file)))
-    uses_cudnn = releases[0].cudnn is not None
-    libraries = ["cuda-runtime", *file.libraries, *(["cudnn"] if uses_cudnn else [])] if recipe.uses_cuda else []
-    data = {"smoke": {"lacks": [] if "compile" in served else ["compile"]}}
-    return Framework(file.name, tuple(dict.fromkeys(libraries)), (), uses_cudnn, recipe.uses_cuda, "", data, recipe)
+    """Return the framework that a checked recipe file describes."""
+    recipe = _recipe(file, path)
+    uses_cudnn = recipe.releases[0].cudnn is not None
+    libraries: list[str] = []
+    if recipe.uses_cuda:
+        libraries = ["cuda-runtime", *file.libraries]
+        if uses_cudnn:
+            libraries.append("cudnn")
+    lacking_checks = [] if "compile" in recipe.adapter_checks else ["compile"]
+    return Framework(
+        name=file.name,
+        libraries=tuple(dict.fromkeys(libraries)),
+        components=(),
+        uses_cudnn=uses_cudnn,
+        cuda_home=recipe.uses_cuda,
+        install_note="",
+        data={"smoke": {"lacks": lacking_checks}},
+        recipe=recipe,
+    )
 
 
-def _lasting(settings: Settings) -> Settings:
+def _recipe(file: RecipeFile, path: Path) -> Recipe:
+    """Return a recipe file's releases, adapter and checks."""
+    shared_settings = _recipe_settings(file.image, path)
+    releases = tuple(_release(text, table, shared_settings, path) for table in file.release for text in table.version)
+    commands = tuple(
+        Command(check.name, check.arguments, check.script, check.numerical, check.gpu_only, check.timeout)
+        for check in file.check
+    )
+    adapter_file = file.adapter.file if file.adapter else None
+    adapter_checks = tuple(file.adapter.checks) if file.adapter else ()
+    return Recipe(path, releases, adapter_file, adapter_checks, commands, _needed_files(file))
+
+
+def _recipe_settings(table: ImageTable, path: Path) -> Settings:
+    """Return a recipe's image settings. Its variables are lasting: Python sets them again in an empty environment."""
+    settings = image_settings(table, path)
     return {**settings, "lasting": tuple(settings.get("env", ()))}
 
 
-def _release(version: str, table: ReleaseTable, shared: Settings, path: Path) -> Release:
-    def limit(axis: str, texts: Sequence[str] | None) -> Limit | None:
-        return Limit(tuple(Range.parse(axis, text) for text in texts), " or ".join(texts)) if texts else None
-
+def _release(version: str, table: ReleaseTable, shared_settings: Settings, path: Path) -> Release:
+    """Return one of the versions of a [[release]]."""
     return Release(
         str(Version(version)),
-        (shared, _lasting(image_settings(table.image, path))),
-        limit("cuda", table.cuda),
-        limit("cudnn", table.cudnn),
-        limit("python", table.python),
-        limit("capability", table.gpu),
+        (shared_settings, _recipe_settings(table.image, path)),
+        _limit("cuda", table.cuda),
+        _limit("cudnn", table.cudnn),
+        _limit("python", table.python),
+        _limit("capability", table.gpu),
         {name: tuple(map(AxisCondition.parse, texts)) for name, texts in table.axes.items()},
     )
 
 
-def json_schema() -> dict[str, Any]:
-    schema = RecipeFile.model_json_schema()
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "envbuild recipe"}
+def _limit(axis: str, texts: Sequence[str] | None) -> Limit | None:
+    """Return the limit that any one of these version ranges meets, or None if there are none."""
+    if not texts:
+        return None
+    return Limit(tuple(Range.parse(axis, text) for text in texts), " or ".join(texts))

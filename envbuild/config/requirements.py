@@ -15,15 +15,15 @@ from envbuild.util.text import read_text
 
 DEEPEST_INCLUDE = 50
 _INCLUDE = re.compile(r"(?:-r|--requirement)[\s=]*(\S.*)")
+_COMMENT = re.compile(r"(^|\s)#.*")
 _HASH = re.compile(r"\s--hash[\s=]+(\S+)")
-_WITHOUT_EFFECT = re.compile(r"--prefer-binary|--only-binary[\s=]+\S+")  # envbuild takes only wheels anyway
+_WITHOUT_EFFECT = re.compile(r"--prefer-binary|--only-binary[\s=]+\S+")  # envbuild takes only wheels anyway.
 _INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links", "--trusted-host", "--no-index")
 
 
 def read_requirements(folder: Path, named: str) -> Settings:
     """Return the image settings that a file asks for. `pyproject.toml[train,dev]` takes in those extras or groups."""
-    name, _, listed = named.removesuffix("]").partition("[") if named.endswith("]") else (named, "", "")
-    extras = [extra.strip() for extra in listed.split(",") if extra.strip()]
+    name, extras = _split_off_extras(named)
     if name.endswith(".toml"):
         return read_pyproject(folder / name, extras)
     if extras:
@@ -35,9 +35,17 @@ def read_requirements(folder: Path, named: str) -> Settings:
     return {"packages": requirements.packages, "hashes": requirements.hashes}
 
 
+def _split_off_extras(named: str) -> tuple[str, list[str]]:
+    """Return the file's name and the extras of an entry such as `pyproject.toml[train,dev]`."""
+    if not named.endswith("]"):
+        return named, []
+    name, _, listed = named.removesuffix("]").partition("[")
+    return name, [extra.strip() for extra in listed.split(",") if extra.strip()]
+
+
 @dataclass
 class _RequirementsFiles:
-    """What a requirements.txt and the files that it includes have asked for so far."""
+    """Gathers what a requirements.txt and the files that it includes ask for."""
 
     packages: list[str] = field(default_factory=list)
     hashes: list[Hashed] = field(default_factory=list)
@@ -69,6 +77,7 @@ class _RequirementsFiles:
                 raise _unusable_option(line, place)
 
     def _add_requirement(self, line: str, place: str) -> None:
+        """Add a line's requirement and its hashes. `place` names the line in messages."""
         requirement = _HASH.sub("", line).strip()
         try:
             check_requirement(requirement)
@@ -89,16 +98,21 @@ class _RequirementsFiles:
 def _logical_lines(text: str) -> list[tuple[int, str]]:
     """Return the lines that are left once comments are dropped and continued lines are joined, with their numbers."""
     lines = []
-    pending = ""
-    for number, raw in enumerate([*text.split("\n"), ""], 1):
-        line = pending + re.sub(r"(^|\s)#.*", "", raw).rstrip()
-        pending = line[:-1] if line.endswith("\\") else ""
-        if line.strip() and not line.endswith("\\"):
+    continued = ""
+    physical_lines = [*text.split("\n"), ""]  # The empty one ends a last line that has a backslash.
+    for number, physical_line in enumerate(physical_lines, 1):
+        line = continued + _COMMENT.sub("", physical_line).rstrip()
+        if line.endswith("\\"):
+            continued = line.removesuffix("\\")
+            continue
+        continued = ""
+        if line.strip():
             lines.append((number, line.strip()))
     return lines
 
 
 def _unusable_option(line: str, place: str) -> InputError:
+    """Return the error for a line that starts with an option which envbuild can't obey."""
     option = re.split(r"[\s=]", line)[0]
     why = "indexes come from your uv or pip settings" if option in _INDEX_OPTIONS else "only packages and -r are read"
     return InputError(f"{place} has {option}, which can't be used", why)

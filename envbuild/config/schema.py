@@ -1,5 +1,5 @@
 # mypy: disable-error-code="valid-type"
-"""The shape of matrix.toml. The JSON Schema for editors is generated from these models."""
+"""The shape of matrix.toml. The JSON Schema for editors is generated from these models and their docstrings."""
 
 from __future__ import annotations
 
@@ -22,53 +22,66 @@ from envbuild.config.tables import (
     SomeConditions,
     SomeLines,
     Table,
+    json_schema_of,
 )
-from envbuild.config.values import Tables, checked, one_or_more, version
+from envbuild.config.values import Tables, any_number_of, checked, one_or_more, version
 
 FORMAT = 1
-_ROOM_FOR_AXES = 48  # in a cell's id
+_ROOM_FOR_AXES = 48  # characters of a cell's id that the extra axes may take
 
-Frameworks: Any = one_or_more(values.FRAMEWORKS, 1)
-Cudas, Cudnns, Pythons = (one_or_more(version(axis), 1) for axis in ("cuda", "cudnn", "python"))
-Cuda, Cudnn, Driver = map(version, ("cuda", "cudnn", "driver"))
-Cubins = one_or_more(values.CUBIN, 1)
-ObjectNames = one_or_more(values.OBJECT_NAME)
-Specifier = checked(SpecifierSet, numbers=False)
+Cuda = version("cuda")
+Cudnn = version("cudnn")
+Driver = version("driver")
+Frameworks: Any = one_or_more(values.FRAMEWORKS)
+Cudas = one_or_more(Cuda)
+Cudnns = one_or_more(Cudnn)
+Pythons = one_or_more(version("python"))
+Cubins = one_or_more(values.CUBIN)
+ObjectNames = any_number_of(values.OBJECT_NAME)
+Specifier = checked(SpecifierSet)
 
 
 class AxesTable(Table):
+    """These are the axes of [matrix] or of an [[include]]. Each combination of their values is a cell."""
+
     framework: Frameworks
     """PEP 440 requirements, such as "torch==2.8.0". A range takes the newest release that fits the cell.
     "torch + jax" puts two in one image."""
     cuda: Cudas = ["auto"]
-    """Such as "12.8", "12.8.1" or "12"."""
+    """CUDA versions, such as "12.8", "12.8.1" or "12"."""
     cudnn: Cudnns = ["auto"]
-    """Such as "9.10". "auto" is the release that the framework ships or was tested with."""
+    """cuDNN versions, such as "9.10". "auto" is the release that the framework ships or was tested with."""
     python: Pythons = ["auto"]
-    """Such as "3.12" or "3.12.7"."""
+    """Python versions, such as "3.12" or "3.12.7"."""
     axes: dict[str, SomeLines] = {}
     """Extra axes: julia, mpi, gcc, numpy, base, flavour, or one of your own."""
 
     @field_validator("axes")
     @classmethod
-    def _are_known(cls, axes: dict[str, list[str]], info: ValidationInfo) -> dict[str, list[str]]:
+    def _check_axes(cls, axes: dict[str, list[str]], info: ValidationInfo) -> dict[str, list[str]]:
+        """Refuse unknown axes and values, and values that would make the cells' ids ambiguous or too long."""
+        longest_addition = 0
         for name, texts in axes.items():
             for text in texts:
                 values.vocabulary(info).axis(name).check(text)
                 if name == "base":
                     values.check_base(text)
-            if len({axis_word(name, text) for text in texts}) < len(set(texts)):
+            id_words = {axis_word(name, text) for text in texts}
+            if len(id_words) < len(set(texts)):
                 raise ValueError(f"two values of {name} would give cells the same id")
-        if sum(max(len(axis_word(name, it)) + 1 for it in texts) for name, texts in axes.items()) > _ROOM_FOR_AXES:
+            longest_addition += len("-") + max(map(len, id_words))
+        if longest_addition > _ROOM_FOR_AXES:
             raise ValueError("these make a cell's id too long for a tag; move an axis with one value to [image]")
         return axes
 
 
 class TargetTable(Table):
+    """A [[target]] is a kind of machine that the images are for."""
+
     gpu: values.GPU | None = None
     """A name, "sm_80", "8.0", or an instance type such as "p4d.24xlarge"."""
     driver: Driver | None = None
-    """Such as "550.127.05", or a branch such as "550"."""
+    """A driver version such as "550.127.05", or a branch such as "550"."""
     gpus: int | None = Field(default=None, ge=1, le=64)
     """Certify on this many GPUs."""
     forward_compatibility: bool = False
@@ -86,15 +99,19 @@ class TargetTable(Table):
 
 
 class OverrideTable(ImageTable, SomeConditions):
-    pass
+    """An [[override]] gives more image settings to the cells that meet its conditions."""
 
 
 class SolveTable(Table):
+    """These settings limit what the solver may choose."""
+
     pypi_only: bool = False
     """Use only PyPI's builds, for sites that reach no other index."""
 
 
 class GpuTable(Table):
+    """A [[gpu]] describes a GPU that the catalog lacks."""
+
     name: values.LINE
     capability: values.CAPABILITY
     datacenter: bool | None = None
@@ -103,6 +120,8 @@ class GpuTable(Table):
 
 
 class FactTable(Table):
+    """A [[fact]] corrects what the catalog says about some builds of a framework."""
+
     framework: values.FRAMEWORK
     """The builds that it is about, such as "torch==2.7.*+cu128"."""
     cuda: Cuda | None = None
@@ -118,10 +137,12 @@ class FactTable(Table):
 
 
 class CheckTable(CommandTable, Conditions):
-    """It passes by exiting 0."""
+    """A [[smoke.check]] is a check of your own, for the cells that meet its conditions. It passes by exiting 0."""
 
 
 class SmokeTable(Table):
+    """These are the smoke suite's limits, and your own checks."""
+
     memory: values.SIZE | None = None
     """The container's memory limit, such as "8g"."""
     timeout: int = Field(default=300, ge=1)
@@ -133,14 +154,18 @@ class SmokeTable(Table):
 
 
 class WaiveTable(SomeConditions):
+    """A waiver lets the cells that meet its conditions fail without closing the gate, until a date."""
+
     checks: Lines = []
-    """The checks that may fail. Default: any."""
+    """The checks that may fail. If none are named, any may."""
     reason: values.LINE = Field(min_length=1)
     until: datetime.date
     """Its last day, such as 2027-03-31."""
 
 
 class GateTable(Table):
+    """These settings say what the gate counts as a regression."""
+
     slowdown: float = Field(default=1.25, gt=1)
     """A training step that takes more than this many times as long, on the same GPU model, is a regression."""
     waive: Tables[WaiveTable] = []
@@ -148,6 +173,8 @@ class GateTable(Table):
 
 
 class TolerationTable(Table):
+    """A toleration, as Kubernetes defines it, lets the Jobs run on tainted nodes."""
+
     key: values.LINE | None = None
     operator: Literal["Equal", "Exists"] | None = None
     value: values.LINE | None = None
@@ -155,24 +182,28 @@ class TolerationTable(Table):
 
 
 class KubernetesTable(Table):
+    """These settings say where and how Jobs run on a Kubernetes cluster."""
+
     context: values.LINE | None = None
-    """Of your kubeconfig. Default: its current one."""
+    """A context of your kubeconfig. The default is its current one."""
     namespace: values.OBJECT_NAME | None = None
-    """Default: the context's."""
+    """The namespace of the Jobs. The default is the context's."""
     tolerations: Tables[TolerationTable] = []
     runtime_class: values.OBJECT_NAME | None = None
     pull_secrets: ObjectNames = []
     patch: values.LINE | None = None
     """A YAML file that is merged into the pod template."""
     in_flight: int = Field(default=ClusterSettings.in_flight, ge=1)
-    """The most Jobs at once."""
+    """The most Jobs that may be under way at once."""
     schedule_timeout: int = Field(default=ClusterSettings.schedule_timeout, ge=1, le=10**7)
     """Seconds that a Job may be stuck, as when no node matches."""
     queue_timeout: int = Field(default=ClusterSettings.queue_timeout, ge=1, le=10**7)
-    """Seconds that it may wait for a busy GPU, a queue or its image."""
+    """Seconds that a Job may wait for a busy GPU, a queue or its image."""
 
 
 class MatrixFile(Table):
+    """A matrix file says which cells to solve, what goes into their images, and how to test them."""
+
     format: Literal[1] = 1
     name: values.PROJECT_NAME | None = None
     """The project's name. Its images are also tagged NAME:ID."""
@@ -201,5 +232,5 @@ class MatrixFile(Table):
 
 
 def json_schema() -> dict[str, Any]:
-    schema = MatrixFile.model_json_schema()
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "envbuild matrix.toml"}
+    """Return the JSON Schema of a matrix file."""
+    return json_schema_of(MatrixFile, "envbuild matrix.toml")

@@ -1,4 +1,4 @@
-"""What the user sets under [smoke]."""
+"""The settings of [smoke], in the form that the suite takes."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from envbuild.solver.selector import Selector
 
 @dataclass(frozen=True)
 class UserCheck:
+    """A [[smoke.check]]: a script or a command that is required of the cells that `when` matches."""
+
     name: str
     when: Selector
     script: str | None = None
@@ -22,13 +24,16 @@ class UserCheck:
 
 @dataclass(frozen=True)
 class SuiteSettings:
-    memory: int | None = None
-    timeout: int = 300
+    """The smoke suite's limits, the size of its training check, and the user's own checks."""
+
+    memory: int | None = None  # bytes
+    timeout: int = 300  # seconds for one check
     cifar10_images: int = 5000
     cifar10_epochs: int = 1
     checks: tuple[UserCheck, ...] = ()
     folder: Path = Path()  # where the checks' files are
-    stands_for: Mapping[str, Sequence[Cell]] = field(default_factory=dict)  # by a trial cell's id, its matrix cells
+    # This maps the id of a gate's or a bisect's cell to the cells of the matrix that it varies.
+    stands_for: Mapping[str, Sequence[Cell]] = field(default_factory=dict)
 
     def checks_of(self, cell: Cell) -> tuple[UserCheck, ...]:
         """Return the checks that match a cell. A gate's or a bisect's cell also gets those of the cell it varies."""

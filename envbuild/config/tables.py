@@ -1,5 +1,5 @@
 # mypy: disable-error-code="valid-type"
-"""The tables that matrix files and recipes both have."""
+"""The tables that matrix files and recipes both have. Their docstrings go into the JSON Schemas for editors."""
 
 from __future__ import annotations
 
@@ -9,26 +9,33 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 
 from envbuild.catalog.recipe import AxisCondition
 from envbuild.config import values
-from envbuild.config.values import Tables, one_or_more, version, version_range
+from envbuild.config.values import Tables, any_number_of, one_or_more, version, version_range
 from envbuild.solver.image import DEFAULT_BASE
 from envbuild.util.shell import strict_script
 
-Frameworks = one_or_more(values.FRAMEWORK, 1)
-CudaRanges, CudnnRanges, PythonRanges, DriverRanges = (
-    one_or_more(version_range(axis), 1) for axis in ("cuda", "cudnn", "python", "driver")
-)
+Frameworks = one_or_more(values.FRAMEWORK)
+CudaRanges = one_or_more(version_range("cuda"))
+CudnnRanges = one_or_more(version_range("cudnn"))
+PythonRanges = one_or_more(version_range("python"))
+DriverRanges = one_or_more(version_range("driver"))
+GpuConditions = one_or_more(values.GPU_CONDITION)
+SomeLines = one_or_more(values.LINE)
 Glibc = version("glibc")
-Requirements, AptPackages, CondaPackages, Globs = map(
-    one_or_more, (values.REQUIREMENT, values.APT, values.CONDA, values.GLOB)
-)
-Names: Any = one_or_more(values.NAME)
-Lines: Any = one_or_more(values.LINE)
-Paths: Any = one_or_more(values.INSIDE)
-GpuConditions, SomeLines = one_or_more(values.GPU_CONDITION, 1), one_or_more(values.LINE, 1)
+Requirements = any_number_of(values.REQUIREMENT)
+AptPackages = any_number_of(values.APT)
+CondaPackages = any_number_of(values.CONDA)
+Globs = any_number_of(values.GLOB)
+Names: Any = any_number_of(values.NAME)
+Lines: Any = any_number_of(values.LINE)
+Paths: Any = any_number_of(values.INSIDE)
+
+# A table can pick cells by these keys.
 CONDITIONS = ("framework", "cuda", "cudnn", "python", "gpu", "driver", "axes")
 
 
 class Table(BaseModel):
+    """The base of every table. It refuses unknown keys, and takes a key with dashes or with underscores."""
+
     model_config = ConfigDict(
         extra="forbid",
         alias_generator=lambda name: name.replace("_", "-"),
@@ -37,30 +44,41 @@ class Table(BaseModel):
     )
 
 
+def json_schema_of(model: type[Table], title: str) -> dict[str, Any]:
+    """Return the JSON Schema of the file that a model describes."""
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **model.model_json_schema(), "title": title}
+
+
 class AxisConditions(Table):
+    """These conditions pick cells by their extra axes."""
+
     axes: dict[str, SomeLines] = {}
     """Conditions on extra axes, such as axes.julia = "<1.6"."""
 
     @field_validator("axes")
     @classmethod
-    def _are_known(cls, axes: dict[str, list[str]], info: ValidationInfo) -> dict[str, list[str]]:
+    def _check_axes(cls, axes: dict[str, list[str]], info: ValidationInfo) -> dict[str, list[str]]:
         for name, texts in axes.items():
-            values.vocabulary(info).axis(name)
+            values.vocabulary(info).axis(name)  # This raises an error for an unknown axis.
             for text in texts:
                 AxisCondition.parse(text)
         return axes
 
 
 class Conditions(AxisConditions):
+    """These conditions pick the cells that meet all of them. With none, every cell is picked."""
+
     framework: Frameworks | None = None
-    """Such as "jax" or "torch<2.6"."""
+    """Frameworks or their releases, such as "jax" or "torch<2.6"."""
     cuda: CudaRanges | None = None
-    """Such as "12" or ">=12.4,<13"."""
+    """CUDA versions, such as "12" or ">=12.4,<13"."""
     cudnn: CudnnRanges | None = None
     python: PythonRanges | None = None
 
 
 class SomeConditions(Conditions):
+    """These conditions pick the cells that meet all of them. At least one has to be given."""
+
     @model_validator(mode="after")
     def _has_a_condition(self) -> SomeConditions:
         if not any(getattr(self, key, None) for key in CONDITIONS):
@@ -69,6 +87,8 @@ class SomeConditions(Conditions):
 
 
 class RuleTable(SomeConditions):
+    """A [[rule]] rejects the cells that meet its conditions, or warns of them."""
+
     name: values.NAME
     message: values.LINE
     level: Literal["reject", "warn"] = "reject"
@@ -79,11 +99,13 @@ class RuleTable(SomeConditions):
 
 
 class SourceTable(Table):
+    """A source is an archive or a git commit that the build steps need. It has to be pinned."""
+
     name: values.INSIDE
     """The folder that it is unpacked into, in the steps' working folder."""
     url: values.ADDRESS = ""
     """An archive's address, or its path from this file."""
-    pypi: values.PROJECT = ""
+    pypi: values.PYPI_PROJECT = ""
     """A project on the package index. Its file is found by sha256."""
     sha256: values.SHA256 = ""
     git: values.ADDRESS = ""
@@ -93,33 +115,38 @@ class SourceTable(Table):
     def _is_pinned(self) -> SourceTable:
         if sum(map(bool, (self.url, self.pypi, self.git))) != 1:
             raise ValueError("give one of url, pypi and git")
-        if (bool(self.commit), bool(self.sha256)) != (bool(self.git), not self.git):
+        pin = self.commit if self.git else self.sha256
+        if not pin or (self.commit and self.sha256):
             raise ValueError("git takes a commit, and url and pypi take a sha256")
         return self
 
 
 class StepTable(Table):
+    """A step is a script that runs while the image is built."""
+
     run: values.SCRIPT
     """Lines for bash, run as root. The step fails as soon as a line, or any part of a pipe, fails."""
     gpu: bool = False
-    """Give it the host's GPUs. With none, the cell is an error."""
+    """Give it the host's GPUs. On a host that has none, the cell is an error."""
     network: bool = False
     """Let it use the network. What it fetches is not locked."""
 
 
 class ImageTable(Table):
+    """These settings say what an image holds beside the framework, CUDA, cuDNN and Python."""
+
     base: values.BASE = DEFAULT_BASE
     """Any glibc image, or "bootstrap:bookworm", which is made here without a registry."""
     glibc: Glibc | None = None
     """The base's glibc, where envbuild doesn't know the base."""
     packages: Requirements = []
-    """More Python packages. Wheels only."""
+    """More Python packages. Only wheels are installed."""
     requirements: Lines = []
-    """Files that list more: "requirements.txt", or "pyproject.toml[train]" with its extras."""
+    """Files that list more Python packages: "requirements.txt", or "pyproject.toml[train]" with its extras."""
     conda: CondaPackages = []
     """Packages from conda-forge, such as "ffmpeg=7"."""
     conda_omit: Names = []
-    """Dependencies of those to leave out."""
+    """Dependencies of the conda packages to leave out."""
     apt: AptPackages = []
     """More Debian or Ubuntu packages."""
     compilers: bool = True
@@ -145,6 +172,8 @@ class ImageTable(Table):
 
 
 class AxisTable(Table):
+    """An [axis.NAME] table defines an extra axis of the matrix."""
+
     image: ImageTable
     """What a value adds to [image], with {value} in its place."""
     words: Names = []
@@ -154,6 +183,8 @@ class AxisTable(Table):
 
 
 class CommandTable(Table):
+    """A check runs either a script or a command in the image."""
+
     name: values.NAME
     script: values.LINE | None = None
     """A Python file, relative to this one."""
@@ -171,12 +202,12 @@ class CommandTable(Table):
 
     @property
     def arguments(self) -> tuple[str, ...]:
-        return (
-            ("/bin/sh", "-c", strict_script(self.command))
-            if isinstance(self.command, str)
-            else tuple(self.command or ())
-        )
+        """The program and arguments that run the command. A script has none."""
+        if isinstance(self.command, str):
+            return ("/bin/sh", "-c", strict_script(self.command))
+        return tuple(self.command or ())
 
     @property
-    def needed(self) -> list[str]:
-        return [*self.files, *([self.script] if self.script else [])]
+    def needed_files(self) -> list[str]:
+        """The files and folders that the check needs, with its script among them."""
+        return [*self.files, self.script] if self.script else list(self.files)

@@ -1,4 +1,4 @@
-"""The first matrix.toml, with the newest releases that fit a machine."""
+"""Makes the matrix.toml that `envbuild init` writes, with the newest releases that fit the user's machines."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from envbuild.solver.search import Context, Solver
 from envbuild.solver.spec import FrameworkSpec
 from envbuild.util.versions import driver_text
 
-_TEXT = """\
+_TEMPLATE = """\
 # `envbuild matrix` shows which of these cells can work, and `envbuild matrix --build` builds and tests them.
 format = 1
 name = "{name}"  # images are tagged {name}:ID
@@ -50,53 +50,60 @@ def first_matrix(name: str, specs: Sequence[FrameworkSpec], targets: Sequence[Ta
     Unless the user insists on them, frameworks that nothing fits are left out.
     """
     cells = _cells_for(specs, targets, insist)
-    for target in targets:  # no one stack serves machines that are too far apart
+    for target in targets:  # No one stack serves machines that are too far apart.
         if not any(target in cell.serves for cell in cells):
             cells += _cells_for(specs, [target], insist)
     catalog = Catalog()
-    floors = [catalog.driver_floor(cell.chosen.cuda) or () for cell in cells]
-
-    def listed(values: Sequence[str | None]) -> str:
-        return json.dumps(list(dict.fromkeys(values)))
-
-    return _TEXT.format(
+    driver_floors = [catalog.driver_floor(cell.chosen.cuda) or () for cell in cells]
+    return _TEMPLATE.format(
         name=name,
-        framework=listed([_pinned(cell) for cell in cells]),
-        cuda=listed([cell.cuda for cell in cells]),
-        driver=driver_text(max(floors)),
-        python=listed([cell.python for cell in cells]),
+        framework=_toml_list([str(_pinned_spec(cell)) for cell in cells]),
+        cuda=_toml_list([cell.cuda for cell in cells]),
+        driver=driver_text(max(driver_floors)),
+        python=_toml_list([cell.python for cell in cells]),
         target="\n\n".join(map(_target_table, targets)) or _NO_TARGET,
         base=DEFAULT_BASE,
     )
 
 
 def _cells_for(specs: Sequence[FrameworkSpec], targets: Sequence[Target], insist: bool) -> list[Cell]:
+    """Return the best cell of each framework that fits. Raise an error if none does, or with `insist` if any fails."""
     solver = Solver(Catalog(), Context(targets=tuple(targets)))
     solved = [solver.solve(Request(spec)) for spec in specs]
     cells = [cell for cell in solved if not cell.reasons]
     if not cells or (insist and len(cells) < len(solved)):
-        miss = next(cell for cell in solved if cell.reasons)
+        rejected = next(cell for cell in solved if cell.reasons)
         machines = f" for {' or '.join(map(str, targets))}" if targets else ""
-        what = f"no image of {miss.request.spec} can be made{machines}"
-        raise EnvbuildError(what, miss.reasons[0].message, "`envbuild check` says what would work")
+        what = f"no image of {rejected.request.spec} can be made{machines}"
+        raise EnvbuildError(what, rejected.reasons[0].message, "`envbuild check` says what would work")
     return _on_one_cuda(solver, cells) or cells
 
 
 def _on_one_cuda(solver: Solver, cells: Sequence[Cell]) -> list[Cell] | None:
-    """The same releases on a CUDA that suits them all, so that no cell of the first grid is rejected."""
+    """Return the same releases on the oldest of their CUDAs that suits them all, or None if none does.
+
+    With one CUDA, no cell of the first matrix is rejected.
+    """
     for cuda in sorted(cell.chosen.cuda.version for cell in cells):
-        moved = [solver.solve(Request(it.request.spec.pinned(it.chosen.build.version), cuda)) for it in cells]
+        moved = [solver.solve(Request(_pinned_spec(cell), cuda)) for cell in cells]
         serves_as_many = all(len(new.serves) >= len(old.serves) for new, old in zip(moved, cells, strict=True))
         if serves_as_many and not any(cell.reasons or cell.support == "unknown" for cell in moved):
             return moved
     return None
 
 
-def _pinned(cell: Cell) -> str:
-    return str(cell.request.spec.pinned(cell.chosen.build.version))
+def _pinned_spec(cell: Cell) -> FrameworkSpec:
+    """Return the cell's framework, pinned to the release that the solver chose."""
+    return cell.request.spec.pinned(cell.chosen.build.version)
+
+
+def _toml_list(values: Sequence[str | None]) -> str:
+    """Return a TOML list that has each of the values once."""
+    return json.dumps(list(dict.fromkeys(values)))
 
 
 def _target_table(target: Target) -> str:
+    """Return the text of a target's [[target]] table."""
     lines = ["[[target]]"]
     if target.gpu:
         lines.append(f"gpu = {json.dumps(target.gpu.name)}")

@@ -6,13 +6,14 @@ An image would otherwise be verified without them.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from packaging.utils import canonicalize_name
 
 from envbuild.config import poetry
+from envbuild.config.read import TomlTable
 from envbuild.errors import InputError
 
 Keys = tuple[str, ...]  # the way to a table from [tool]
@@ -31,7 +32,7 @@ _ACCEPTED_TABLES = (
 _DEEPEST_TABLE = 8
 
 
-def refuse_unread_tables(path: Path, document: Mapping[str, Any]) -> None:
+def refuse_unread_tables(path: Path, document: TomlTable) -> None:
     """Raise InputError if a tool's table asks for anything but Python and the project itself."""
     project = document.get("project", {})
     harmless_names = ("python", canonicalize_name(project.get("name", "")))
@@ -48,7 +49,7 @@ def refuse_unread_tables(path: Path, document: Mapping[str, Any]) -> None:
             )
 
 
-def _dependency_tables(tools: Mapping[str, Any]) -> Iterator[tuple[Keys, Any]]:
+def _dependency_tables(tools: TomlTable) -> Iterator[tuple[Keys, Any]]:
     """Yield each table or list of dependencies under [tool], apart from those that only building the project needs."""
     pending: deque[tuple[Keys, Any]] = deque(((name,), table) for name, table in tools.items())
     while pending:

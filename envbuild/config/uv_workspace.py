@@ -5,18 +5,18 @@ from __future__ import annotations
 import fnmatch
 import glob
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from envbuild.config.read import read_toml
+from envbuild.config.read import TomlTable, read_toml
 
 
 class UvSettings(NamedTuple):
     """A [tool.uv] table or a uv.toml, and the file that holds it."""
 
     path: Path
-    table: Mapping[str, Any]
+    table: TomlTable
 
     @property
     def folder(self) -> Path:
@@ -24,7 +24,7 @@ class UvSettings(NamedTuple):
         return self.path.absolute().parent
 
 
-def all_uv_settings(path: Path, document: Mapping[str, Any]) -> Iterator[UvSettings]:
+def all_uv_settings(path: Path, document: TomlTable) -> Iterator[UvSettings]:
     """Yield each table of uv settings that can give a project indexes or sources. The strongest comes first."""
     project = _tool_uv(path, document)
     uv_toml = project.folder / "uv.toml"
@@ -35,7 +35,7 @@ def all_uv_settings(path: Path, document: Mapping[str, Any]) -> Iterator[UvSetti
         yield root
 
 
-def resolver_settings(path: Path, document: Mapping[str, Any]) -> UvSettings:
+def resolver_settings(path: Path, document: TomlTable) -> UvSettings:
     """Return the table that has a project's constraints, overrides and exclusions.
 
     For a member of a workspace, uv reads them from the workspace's root alone, and ignores those of the member.
@@ -45,7 +45,7 @@ def resolver_settings(path: Path, document: Mapping[str, Any]) -> UvSettings:
     return root if root and _has_member(root, project.folder.resolve()) else project
 
 
-def _tool_uv(path: Path, document: Mapping[str, Any]) -> UvSettings:
+def _tool_uv(path: Path, document: TomlTable) -> UvSettings:
     """Return the [tool.uv] table of a pyproject.toml, which may be empty."""
     return UvSettings(path, document.get("tool", {}).get("uv", {}))
 
