@@ -7,6 +7,7 @@ import pytest
 from tests.support.command import write_matrix
 from tests.support.locking import selection_of
 
+pytestmark = pytest.mark.usefixtures("envbuild")  # it moves each test into an empty folder
 PROJECT = '[project]\nname = "mine"\ndependencies = ["pillow"]\n'
 
 
@@ -122,3 +123,98 @@ def test_a_deeply_nested_file_is_bad_input(envbuild, name, command):
     write_matrix('matrix.framework = "torch"')
     Path(name).write_text("a = " * name.endswith("toml") + "[" * 100_000 + "]" * 100_000)
     envbuild(*command.split(), code=2)
+
+
+def image_of(named):
+    write_matrix(f'matrix.framework = "torch"\nimage.requirements = "{named}"')
+    return selection_of().cells[0].chosen.image
+
+
+@pytest.mark.parametrize(
+    ("workspace", "winner"),
+    [
+        ('members = ["apps/*"]', "root"),
+        ('members = ["./apps/mine/"]', "root"),
+        ('members = ["**"]', "root"),
+        ('members = ["*"]', "member"),
+        ('members = ["apps/*"], exclude = ["apps/m*"]', "member"),
+    ],
+)
+def test_a_workspace_member_gets_the_lists_of_the_root_in_place_of_its_own(workspace, winner):
+    def uv_table(owner):
+        return f"""[tool.uv]
+            constraint-dependencies = ["{owner}<1"]
+            override-dependencies = ["{owner}<2"]
+            exclude-dependencies = ["{owner}"]
+        """
+
+    Path("apps/mine").mkdir(parents=True)
+    Path("apps/mine/pyproject.toml").write_text(PROJECT + uv_table("member"))
+    Path("pyproject.toml").write_text(f"{uv_table('root')}workspace = {{{workspace}}}")
+    image = image_of("apps/mine/pyproject.toml")
+    assert (image.constraints, image.replacements, image.exclusions) == ((f"{winner}<1",), (f"{winner}<2",), (winner,))
+
+
+@pytest.mark.parametrize("version", ["1.16.0", "==1.16.0"])
+def test_a_pdm_override_is_refused_until_uv_has_the_same(envbuild, version):
+    project = f'{PROJECT}[tool.pdm.resolution.overrides]\nSix = "{version}"\n'
+    for uv_overrides in ("", '"six==1.15.0"'):
+        Path("pyproject.toml").write_text(f"{project}[tool.uv]\noverride-dependencies = [{uv_overrides}]")
+        assert "[tool.pdm.resolution.overrides]" in refusal(envbuild, "pyproject.toml")
+    Path("pyproject.toml").write_text(f'{project}[tool.uv]\noverride-dependencies = ["six == 1.16.0"]')
+    assert image_of("pyproject.toml").replacements == ("six == 1.16.0",)
+
+
+def test_a_pdm_override_by_address_is_refused(envbuild):
+    Path("pyproject.toml").write_text(f'{PROJECT}[tool.pdm.resolution.overrides]\nsix = "file:///six.whl"')
+    assert "named by address" in refusal(envbuild, "pyproject.toml")
+
+
+def test_the_packages_that_pdm_excludes_are_left_out():
+    Path("pyproject.toml").write_text(f'{PROJECT}[tool.pdm.resolution]\nexcludes = ["six"]')
+    assert image_of("pyproject.toml").exclusions == ("six",)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        'towncrier.fragment.dependencies.name = "Dependency updates"',
+        'ruff.analyze.include-dependencies."a.py" = ["b.py"]',
+        'licensecheck.skip_dependencies = ["six"]',
+    ],
+)
+def test_a_setting_that_is_only_named_like_dependencies_is_no_obstacle(setting):
+    Path("pyproject.toml").write_text(f"{PROJECT}[tool]\n{setting}")
+    assert packages_of("pyproject.toml") == ["pillow"]
+
+
+def test_the_plain_dependencies_of_an_unknown_tool_are_refused(envbuild):
+    Path("pyproject.toml").write_text(f'{PROJECT}[tool.newcomer]\ndependencies = ["scipy"]')
+    assert "[tool.newcomer.dependencies]" in refusal(envbuild, "pyproject.toml")
+
+
+@pytest.mark.parametrize(
+    ("groups", "words"),
+    [
+        ('dev = [{include-group = "b"}]\nb = [{include-group = "Dev"}]', "Cyclic"),
+        ('dev = [{include-group = "tset"}]\ntest = []', "did you mean 'test'"),
+        ('dev = [{include = "test"}]', "Invalid dependency group item"),
+        ("dev = [1]", "Invalid dependency group item"),
+    ],
+)
+def test_a_group_that_cannot_be_resolved_is_refused(envbuild, groups, words):
+    Path("pyproject.toml").write_text(f"{PROJECT}[dependency-groups]\n{groups}")
+    assert words in refusal(envbuild, "pyproject.toml[dev]")
+
+
+def test_a_chain_of_groups_that_is_too_deep_to_follow_is_refused(envbuild):
+    groups = "".join(f'g{number} = [{{include-group = "g{number + 1}"}}]\n' for number in range(999))
+    Path("pyproject.toml").write_text(f"{PROJECT}[dependency-groups]\n{groups}g999 = []")
+    assert "too deeply" in refusal(envbuild, "pyproject.toml[g0]")
+
+
+def test_a_group_is_taken_once_and_keeps_its_spelling_however_it_is_included():
+    include = '{{include-group = "G_{0}"}}, {{include-group = "g.{0}"}}'
+    groups = "".join(f"g-{number} = [{include.format(number + 1)}]\n" for number in range(50))
+    Path("pyproject.toml").write_text(f'{PROJECT}[dependency-groups]\n{groups}g-50 = ["six >= 1"]')
+    assert packages_of("pyproject.toml[g-0]") == ["pillow", "six >= 1"]
