@@ -112,7 +112,7 @@ def test_each_test_gets_its_own_outcome_once_and_a_failure_keeps_its_output(plac
     failing = submit(place.runner, place.image, "failing")
     place.runner.wait()
     place.runner.wait()
-    assert [(run.status, run.device) for run in passing] == [("verified", "cpu")]
+    assert [(run.status, run.device, list(run.failures)) for run in passing] == [("verified", "cpu", [])]
     assert [[check.name for check in run.failures] for run in failing] == [["mine"]]
     log = Path("failing.log").read_text()
     assert log.startswith("from the build\n") and "the last words" in log
