@@ -29,7 +29,8 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def isolated(request, tmp_path_factory, monkeypatch):
+def isolated(request, tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ENVBUILD_CIFAR10", os.environ.get("ENVBUILD_CIFAR10") or "generated")
     monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.delenv("ENVBUILD_DEBUG", raising=False)
@@ -47,9 +48,8 @@ def isolated(request, tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def envbuild(tmp_path, monkeypatch, capsys):
-    """The command line, in this process and in an empty folder."""
-    monkeypatch.chdir(tmp_path)
+def envbuild(capsys):
+    """The command line, in this process."""
     return Command(capsys)
 
 

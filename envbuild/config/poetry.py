@@ -18,6 +18,14 @@ def searched_sources(poetry: TomlTable) -> list[TomlTable]:
     ]
 
 
+def source_in_place_of_pypi(poetry: TomlTable) -> TomlTable | None:
+    """Return the last primary source, unless PyPI is listed. Poetry searches PyPI only then, or if there is none."""
+    if any(source.get("name", "").lower() == "pypi" for source in poetry.get("source", ())):
+        return None
+    primary = searched_sources(poetry)
+    return primary[-1] if primary else None
+
+
 def tied_packages(path: Path, poetry: TomlTable) -> list[tuple[str, TomlTable]]:
     """Return each package that names its source, as a requirement with any marker, together with that source.
 

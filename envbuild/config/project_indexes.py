@@ -15,6 +15,8 @@ from envbuild.errors import InputError
 from envbuild.solver.demands import Origin, PackageIndex
 from envbuild.solver.spec import check_requirement
 
+_NAMES_OF_THE_DEFAULT = ("pypi", "default")  # a source of that name replaces PyPI, for PDM and for Rye
+
 
 def read_indexes(path: Path, document: TomlTable) -> list[PackageIndex]:
     """Return the indexes in which the project looks for any package, under uv, Poetry, PDM, Rye or pixi."""
@@ -31,7 +33,10 @@ def read_indexes(path: Path, document: TomlTable) -> list[PackageIndex]:
         *pdm.searched_sources(tool.get("pdm", {})),
         *(source for source in tool.get("rye", {}).get("sources", ()) if "url" in source),
     ]
-    indexes += [_source_index(source, folder) for source in sources]
+    in_place_of_pypi = poetry.source_in_place_of_pypi(tool.get("poetry", {}))
+    for source in sources:
+        is_default = source is in_place_of_pypi or source.get("name") in _NAMES_OF_THE_DEFAULT
+        indexes.append(_source_index(source, folder)._replace(default=is_default))
     indexes += _pip_style_indexes(tool.get("pixi", {}).get("pypi-options", {}), folder)
     return indexes
 

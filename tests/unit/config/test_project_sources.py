@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from envbuild.config.project_indexes import read_indexes
 from envbuild.lock.file import read_lock
+from envbuild.util.files import tomllib
 from tests.support.locking import CELL, locked, matrix, rejection
 
 pytestmark = pytest.mark.usefixtures("packages")
@@ -100,3 +102,18 @@ def test_a_pdm_source_that_excludes_everything_serves_only_what_it_includes(envb
 def test_a_pdm_source_that_cannot_be_obeyed_is_refused(envbuild, private, keys, words):
     write_project(private, "pdm", keys)
     assert words in envbuild("matrix", code=2).text
+
+
+@pytest.mark.parametrize(
+    ("sources", "replaces_pypi"),
+    [
+        ('poetry.source = [{name = "corp", url = "URL"}]', True),
+        ('poetry.source = [{name = "corp", url = "URL"}, {name = "PyPI"}]', False),
+        ('pdm.source = [{name = "pypi", url = "URL"}]', True),
+        ('pdm.source = [{name = "corp", url = "URL"}]', False),
+        ('rye.sources = [{name = "default", url = "URL"}]', True),
+    ],
+)
+def test_a_source_takes_the_place_of_pypi_where_its_own_tool_says_so(envbuild, sources, replaces_pypi):
+    document = tomllib.loads("[tool]\n" + sources.replace("URL", "https://index.invalid/simple"))
+    assert [index.default for index in read_indexes(Path("pyproject.toml"), document)] == [replaces_pypi]
