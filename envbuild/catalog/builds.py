@@ -1,4 +1,4 @@
-"""A framework's builds: what was learned from its wheels, with the written facts laid over it."""
+"""Makes a framework's builds from what was learned from its wheels, with the written facts laid over it."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from envbuild.catalog.nvidia import TOOLKIT, Need, is_exact, lower_bound
 from envbuild.catalog.recipe import Release
 from envbuild.util.versions import Ver, starts_with, ver
 
+# A table of one of the catalog's TOML or JSON files.
 Row = Mapping[str, Any]
 _specifier = functools.cache(SpecifierSet)
 _VERSION_FACTS = ("cuda", "cudnn", "default-cuda", "default-cudnn", "ptx", "lowest", "highest")
@@ -22,13 +23,13 @@ _PLAIN_FACTS = ("ranges", "bundled", "jit", "numpy-abi")
 
 
 def make_builds(framework: Framework, learned: Row, facts: Sequence[Row]) -> list[Build]:
-    """Newest release first, and within a release PyPI's builds first."""
+    """List a framework's CUDA builds, newest release first, and within a release PyPI's builds first."""
     builds = []
     for text, release in learned.items():
         version = Version(text)
-        rows = [row for row in facts if version in _specifier(row.get("releases", ""))]
-        for build in _release_builds(framework, version, release):
-            build = _with_facts(build, rows)
+        release_facts = [fact for fact in facts if version in _specifier(fact.get("releases", ""))]
+        for learned_build in _release_builds(framework, version, release):
+            build = _with_facts(learned_build, release_facts)
             if build.cuda:
                 builds.append(build)
     builds.sort(key=lambda build: (build.version, build.index is None, build.cuda), reverse=True)
@@ -36,11 +37,14 @@ def make_builds(framework: Framework, learned: Row, facts: Sequence[Row]) -> lis
 
 
 def _with_assumed_cubins(build: Build, builds: Sequence[Build]) -> Build:
-    """Not knowing must not count as serving every GPU: borrow, weakly, from the nearest release for that CUDA major."""
+    """Give a build the cubins of the nearest release for the same CUDA major, as a weak fact.
+
+    Otherwise a build whose cubins are not known would count as serving every GPU.
+    """
     known = [other for other in builds if other.cubins and other.cuda[0] == build.cuda[0]]
-    model = next((other for other in known if other.version <= build.version), known[-1] if known else None)
-    if model is None:
+    if not known:
         return build
+    model = next((other for other in known if other.version <= build.version), known[-1])
     sources = {**build.sources, "cubins": f"assumed from {model.label}"}
     return replace(
         build, cubins=model.cubins, ptx=model.ptx, weak=build.weak | {"cubins"}, sources=sources, assumed=True
@@ -48,11 +52,12 @@ def _with_assumed_cubins(build: Build, builds: Sequence[Build]) -> Build:
 
 
 def as_assumed(build: Build) -> Build:
-    """Mark a build that was learned after the facts were written. Those that cover it are only carried forward."""
+    """Mark a build that was learned after the facts were written, which therefore are only assumed to hold for it."""
     return replace(build, assumed=True, weak=build.weak | {"cubins"})
 
 
 def _release_builds(framework: Framework, version: Version, release: Row) -> Iterator[Build]:
+    """Yield the builds of one release, without the written facts: those on PyPI, then those on its maker's index."""
     common = Build(
         framework,
         version,
@@ -66,27 +71,37 @@ def _release_builds(framework: Framework, version: Version, release: Row) -> Ite
         sources={"metadata": f"the metadata and file list of {framework.name} {version} on PyPI"},
     )
     for wheel in release["builds"]:
-        needs = {name: Need(specifier, wheel.get("hard", False)) for name, specifier in wheel["needs"].items()}
-        runtime = wheel["needs"].get("cuda-runtime") or wheel["needs"].get(TOOLKIT, "")
-        cuda = lower_bound(runtime) or ((wheel["major"],) if "major" in wheel else ())
-        yield replace(
-            common,
-            cuda=(*cuda, 0)[:2] if cuda else (),
-            requirements=_fill(framework.data["requirements"], version, cuda, plugin=wheel.get("plugin", version)),
-            extras=_fill(framework.data.get("extras", ()), version, cuda),
-            needs=needs,
-            ranges=bool(runtime) and not is_exact(runtime),
-            cudnn=lower_bound(wheel["needs"].get("cudnn", "")) or (),
-            pythons=tuple(map(ver, wheel["pythons"].split())) if "pythons" in wheel else common.pythons,
-        )
+        yield _pypi_build(common, wheel)
     index = framework.data.get("index", {})
-    for releases, cuda_text, cudnn, *local in index.get("builds", ()):
+    for releases, cuda, cudnn, *local in index.get("builds", ()):
         if version in _specifier(releases):
             sources = {**common.sources, "cuda": index["source"], "cudnn": index["source"]}
-            yield replace(on_own_index(common, ver(cuda_text), *local), cudnn=ver(cudnn), sources=sources)
+            yield replace(on_own_index(common, ver(cuda), *local), cudnn=ver(cudnn), sources=sources)
+
+
+def _pypi_build(common: Build, wheel: Row) -> Build:
+    """Return the build of one wheel on PyPI. `common` holds what all builds of its release share."""
+    data = common.framework.data
+    version = common.version
+    specifiers = wheel["needs"]
+    runtime = specifiers.get("cuda-runtime") or specifiers.get(TOOLKIT, "")
+    cuda = lower_bound(runtime) or ()
+    if not cuda and "major" in wheel:
+        cuda = (wheel["major"],)
+    return replace(
+        common,
+        cuda=(*cuda, 0)[:2] if cuda else (),
+        requirements=_fill(data["requirements"], version, cuda, plugin=wheel.get("plugin", version)),
+        extras=_fill(data.get("extras", ()), version, cuda),
+        needs={component: Need(specifier, wheel.get("hard", False)) for component, specifier in specifiers.items()},
+        ranges=bool(runtime) and not is_exact(runtime),
+        cudnn=lower_bound(specifiers.get("cudnn", "")) or (),
+        pythons=tuple(map(ver, wheel["pythons"].split())) if "pythons" in wheel else common.pythons,
+    )
 
 
 def on_own_index(build: Build, cuda: Ver, local: str = "") -> Build:
+    """Return a build as its maker's index has it for this CUDA. `local` fills in {local} in its requirements."""
     data = build.framework.data
     index = data["index"]
     name, url = _fill([index["name"], index["url"]], build.version, cuda)
@@ -101,7 +116,7 @@ def on_own_index(build: Build, cuda: Ver, local: str = "") -> Build:
 
 
 def recipe_build(framework: Framework, release: Release, pythons: Sequence[Ver], cuda: Ver) -> Build:
-    """It counts as made for the CUDA of its cell. Whether the release allows that one is for a rule to say."""
+    """Return a recipe's release as a build for this CUDA. Whether the release allows that CUDA is for a rule to say."""
     assert framework.recipe
     allowed = tuple(python for python in pythons if release.python is None or python in release.python)
     return Build(
@@ -119,12 +134,12 @@ def recipe_build(framework: Framework, release: Release, pythons: Sequence[Ver],
 
 
 def guess_build(model: Build, version: Version, cuda: Ver) -> Build:
-    """A build that the catalog lacks, modelled on a known one."""
+    """Return a build that the catalog lacks, modelled on a known one."""
     data = model.framework.data
     build = replace(model, version=version, known=False, yanked=False, cudnn=(), default_cudnn=(), bundled=False)
     if cuda and cuda[0] != model.cuda[0]:
         build = replace(build, cuda=(*cuda, 0)[:2], default_cuda=(), needs={}, index=None)
-    if build.index and "local" in data["index"]:
+    if build.index and model.framework.has_local_versions:
         return on_own_index(build, build.cuda)
     return replace(
         build,
@@ -135,24 +150,35 @@ def guess_build(model: Build, version: Version, cuda: Ver) -> Build:
 
 
 def _fill(templates: Sequence[str], version: Version, cuda: Ver, **more: object) -> tuple[str, ...]:
+    """Fill in {version}, CUDA's {major} and {minor}, and any more placeholders in a framework's templates."""
     major, minor = (*cuda, 0, 0)[:2]
     return tuple(template.format(version=version, major=major, minor=minor, **more) for template in templates)
 
 
-def _with_facts(build: Build, rows: Sequence[Row]) -> Build:
+def _with_facts(build: Build, facts: Sequence[Row]) -> Build:
+    """Lay written facts over a build, in order, and record the source of each and whether it is weak."""
     changes: dict[str, Any] = {}
-    sources, weak = dict(build.sources), set(build.weak)
-    for row in rows:
+    sources = dict(build.sources)
+    weak = set(build.weak)
+    for fact in facts:
         cuda = changes.get("cuda", build.cuda)
-        if row.get("variant") and not any(starts_with(cuda, ver(variant)) for variant in row["variant"]):
+        if fact.get("variant") and not any(starts_with(cuda, ver(variant)) for variant in fact["variant"]):
             continue
-        stated: dict[str, Any] = {key: ver(row[key]) for key in _VERSION_FACTS if key in row}
-        stated |= {key: row[key] for key in _PLAIN_FACTS if key in row}
-        if "cubins" in row:
-            stated["cubins"] = tuple(row["cubins"].split())
-        if "pythons" in row:
-            stated["pythons"] = tuple(sorted(map(ver, row["pythons"].split())))
-        weak = weak - set(stated) | set(row.get("weak", ()))
-        sources |= dict.fromkeys([*stated, *row.get("weak", ())], row["source"])
+        stated = _stated_values(fact)
+        weakly_stated = fact.get("weak", ())
+        weak.difference_update(stated)
+        weak.update(weakly_stated)
+        sources |= dict.fromkeys([*stated, *weakly_stated], fact["source"])
         changes |= {key.replace("-", "_"): value for key, value in stated.items()}
     return replace(build, **changes, sources=sources, weak=frozenset(weak))
+
+
+def _stated_values(fact: Row) -> dict[str, Any]:
+    """Parse the values that a fact states. They keep their TOML keys."""
+    stated: dict[str, Any] = {key: ver(fact[key]) for key in _VERSION_FACTS if key in fact}
+    stated |= {key: fact[key] for key in _PLAIN_FACTS if key in fact}
+    if "cubins" in fact:
+        stated["cubins"] = tuple(fact["cubins"].split())
+    if "pythons" in fact:
+        stated["pythons"] = tuple(sorted(map(ver, fact["pythons"].split())))
+    return stated

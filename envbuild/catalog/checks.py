@@ -8,9 +8,11 @@ from envbuild.util.versions import Ver
 
 
 class CheckKind(NamedTuple):
+    """Where a built-in check applies, and what is expected of it."""
+
     computes: bool = True  # its results must come from the run's device
-    only: Literal["cpu", "gpu"] | None = None
-    capability: Ver = ()  # the first that has the feature
+    only: Literal["cpu", "gpu"] | None = None  # the one kind of device that it runs on
+    capability: Ver = ()  # the first compute capability that has the feature
 
 
 BUILT_IN = {
@@ -40,8 +42,9 @@ BUILT_IN = {
 }
 
 
-# Failures that the host records by itself.
-BUILD, SUITE = "build", "suite"
+# The host records failures under these names by itself.
+BUILD = "build"
+SUITE = "suite"
 
-
+# A user's check may have none of these names.
 RESERVED_NAMES = (*BUILT_IN, BUILD, SUITE)

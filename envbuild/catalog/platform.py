@@ -16,7 +16,7 @@ class Platform:
 
     @property
     def docker(self) -> str:
-        """The value of Docker's --platform."""
+        """Return the value of Docker's --platform."""
         return f"linux/{self.oci}"
 
 

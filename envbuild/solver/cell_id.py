@@ -18,7 +18,9 @@ def format_cell_id(name: str, cuda: str | None, cudnn: str | None, python: str |
         name += "-cu" + cuda
     if cudnn:
         name += "-cudnn" + cudnn
-    return name + "-py" + python if python else name
+    if python:
+        name += "-py" + python
+    return name
 
 
 def framework_title(cell_id: str, framework: str) -> str:
@@ -36,4 +38,6 @@ def extras_of(cell_id: str) -> str:
 def extras_order(cell_id: str) -> tuple[bool, list[str], list[int]]:
     """Return a sort key for cells that agree on the rest. One with no extras is greatest, and then the newest."""
     extras = extras_of(cell_id)
-    return not extras, re.findall("[a-z]+", extras), list(map(int, re.findall("[0-9]+", extras)))
+    words = re.findall("[a-z]+", extras)
+    numbers = [int(digits) for digits in re.findall("[0-9]+", extras)]
+    return not extras, words, numbers

@@ -1,4 +1,4 @@
-"""What a user's dependency files ask for beyond the packages' names: indexes, hashes and limits."""
+"""Records of what a user's dependency files ask for beyond the packages' names: indexes and hashes."""
 
 from __future__ import annotations
 

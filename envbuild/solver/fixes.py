@@ -1,8 +1,11 @@
-"""The smallest changes that turn a rejected `check` into one that passes. Each is solved again before it is offered."""
+"""Answers `envbuild check`, and finds the smallest changes that make a rejected check pass.
+
+Each change is solved again before it is offered.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations, zip_longest
 from typing import Any
@@ -17,9 +20,11 @@ from envbuild.solver.search import Context, Solver
 from envbuild.solver.spec import FrameworkSpec, parse_frameworks
 from envbuild.util.versions import AUTO, Ver, dotted, driver_text, parse_version
 
+# New values for some options of `envbuild check`, by the option's name and as a user would type them.
 Change = Mapping[str, Any]
-# From the easiest thing to change to the hardest.
+# These are ordered from the easiest to change to the hardest.
 _OPTIONS = ("with", "cudnn", "cuda", "python", "framework", "base", "driver")
+_VERSION_OPTIONS = ("cuda", "cudnn", "python")
 _TITLES = {
     "cudnn": "cuDNN ",
     "cuda": "CUDA ",
@@ -29,6 +34,10 @@ _TITLES = {
     "driver": "driver ",
 }
 MOST_FIXES = 4
+# These break ties in the distance from what the user typed. Each is a fraction of one place in a sorted list.
+_TOWARDS_NEWER_RELEASE = 0.1
+_TOWARDS_OLDER_VERSION = 0.4
+_ANY_PYTHON = (3, 12)  # for reading a requirement that has no marker
 
 
 @dataclass(frozen=True)
@@ -43,9 +52,11 @@ class Query:
     forward_compatibility: bool = False
 
     def changed(self, change: Change) -> Query:
-        request = self.request._replace(
-            **{axis: parse_version(axis, change[axis]) for axis in ("cuda", "cudnn", "python") if axis in change}  # type: ignore[arg-type]
-        )
+        """Return this query with some options replaced."""
+        versions: dict[str, Any] = {
+            axis: parse_version(axis, change[axis]) for axis in _VERSION_OPTIONS if axis in change
+        }
+        request = self.request._replace(**versions)
         if "framework" in change:
             named = [spec.framework for spec in (request.spec, request.spec.partner) if spec]
             request = request._replace(spec=parse_frameworks(change["framework"], named))
@@ -61,6 +72,8 @@ class Query:
 
 @dataclass(frozen=True)
 class Fix:
+    """A change that makes a check pass, the words that suggest it, and the cell that it leads to."""
+
     message: str
     change: Change
     cell: Cell = field(compare=False)
@@ -70,115 +83,155 @@ class Fix:
 
 
 class Checker:
+    """Judges single combinations, and finds fixes for those that are rejected."""
+
     def __init__(self, catalog: Catalog, context: Context | None = None) -> None:
         self.catalog = catalog
         self.context = replace(context or Context(), for_images=False, overrides=())
-        self._options = AxisCandidates(catalog, self.context.pypi_only)
+        self._candidates = AxisCandidates(catalog, self.context.pypi_only)
         self._solvers: dict[object, Solver] = {}
 
     def check(self, query: Query) -> Cell:
+        """Return the cell for a query, whether it is allowed or rejected."""
         key = (query.gpu, query.driver, query.packages, query.base, query.forward_compatibility)
         if key not in self._solvers:
             target = Target(query.gpu, query.driver, forward_compatibility=query.forward_compatibility)
             targets = (target,) if query.gpu or query.driver else ()
             image = ImageSettings(base=query.base, packages=query.packages)
             context = replace(self.context, targets=targets, image=image)
-            self._solvers[key] = Solver(self.catalog, context, self._options)
+            self._solvers[key] = Solver(self.catalog, context, self._candidates)
         return self._solvers[key].solve(query.request)
 
     def fixes(self, query: Query) -> list[Fix]:
-        """All of the same, least, number of changed options."""
-        movable = [option for option in _OPTIONS if _loosened(query, [option]) != query]
-        if self.passes(_loosened(query, movable)):
-            for size in range(1, len(movable) + 1):
-                found = [fix for options in combinations(movable, size) if (fix := self._nearest(query, options))]
-                if found:
-                    return found[:MOST_FIXES]
-        return list(self._other_gpu(query))
+        """Return up to MOST_FIXES fixes, which all change the same, least possible, number of options.
+
+        Another GPU is suggested only if no change of the other options helps.
+        """
+        changeable = [option for option in _OPTIONS if _loosened(query, [option]) != query]
+        if self.passes(_loosened(query, changeable)):
+            for count in range(1, len(changeable) + 1):
+                attempts = [self._nearest_fix(query, options) for options in combinations(changeable, count)]
+                if fixes := [fix for fix in attempts if fix]:
+                    return fixes[:MOST_FIXES]
+        gpu_fix = self._other_gpu(query)
+        return [gpu_fix] if gpu_fix else []
 
     def passes(self, query: Query) -> Cell | None:
+        """Return a query's cell if it is allowed beyond doubt, and otherwise None."""
         cell = self.check(query)
-        return None if cell.reasons or any(warning.level == "doubt" for warning in cell.warnings) else cell
+        if cell.reasons or any(warning.level == "doubt" for warning in cell.warnings):
+            return None
+        return cell
 
-    def _nearest(self, query: Query, options: Sequence[str]) -> Fix | None:
-        """Settle the options one by one, each on the value nearest to the user's that leaves the rest solvable."""
+    def _nearest_fix(self, query: Query, options: Sequence[str]) -> Fix | None:
+        """Return a fix that changes these options, if there is one.
+
+        They are settled one by one, each on the value nearest to the user's that leaves the rest solvable.
+        """
         if not self.passes(_loosened(query, options)):
             return None
         change: dict[str, Any] = {}
-        ordered = sorted(options, key=lambda option: option != "framework")
-        for place, option in enumerate(ordered):
-            rest = _loosened(query, ordered[place + 1 :])
-            # A value that an image can be made of, and that is the framework's own, comes before a nearer one.
-            passing = self._passing(rest, change, option, self._values(query, option))
-            first = next(passing, None)
-            if first is None:
+        framework_first = sorted(options, key=lambda option: option != "framework")
+        for place, option in enumerate(framework_first):
+            rest_loosened = _loosened(query, framework_first[place + 1 :])
+            value = self._best_value(rest_loosened, change, option, self._values_to_try(query, option))
+            if value is None:
                 return None
-            change[option] = first[0]
-            if option in ("cuda", "cudnn") and not _plain(first[1], option):
-                change[option] = next((value for value, cell in passing if _plain(cell, option)), first[0])
+            change[option] = value
         cell = self.passes(query.changed(change))
-        return cell and Fix(wording(query, change), change, cell)
+        return Fix(wording(query, change), change, cell) if cell else None
 
-    def _passing(self, query: Query, change: Change, option: str, values: Sequence[Any]) -> Iterator[tuple[Any, Cell]]:
+    def _best_value(self, query: Query, settled: Change, option: str, values: Sequence[Any]) -> Any | None:
+        """Return the first value of an option that passes together with those that are settled, or None.
+
+        A CUDA or cuDNN that an image can be made of, and that is the framework's own, comes before a nearer one.
+        """
+        nearest = None
         for value in values:
-            if cell := self.passes(query.changed({**change, option: value})):
-                yield value, cell
+            cell = self.passes(query.changed({**settled, option: value}))
+            if cell is None:
+                continue
+            if option not in ("cuda", "cudnn") or _is_frameworks_choice(cell, option):
+                return value
+            if nearest is None:
+                nearest = value
+        return nearest
 
-    def _values(self, query: Query, option: str) -> Sequence[Any]:
-        catalog, request = self.catalog, query.request
+    def _values_to_try(self, query: Query, option: str) -> Sequence[Any]:
+        """List the values of an option as a user would type them, starting with the nearest to the query's."""
         if option == "framework":
-            first, second = replace(request.spec, partner=None), request.spec.partner
-            if second is None:
-                return self._releases(first)
-            one_moves = [f"{it} + {second}" for it in self._releases(first)]
-            other_moves = [f"{first} + {it}" for it in self._releases(second)]
-            by_distance = [it for pair in zip_longest(one_moves, other_moves) for it in pair if it]
-            return [*by_distance, f"{first.framework.name} + {second.framework.name}"]
+            return self._frameworks_to_try(query.request.spec)
         if option == "with":
             return _package_changes(query.packages)
         if option == "base":
             return [DEFAULT_BASE]
         if option == "driver":
-            cudas = [catalog.cuda(minor) for minor in catalog.cuda_minors]
-            drivers = {it for cuda in cudas for it in (cuda.driver, catalog.driver_floor(cuda)) if it}
-            return [driver_text(it) for it in _by_distance(sorted(drivers), query.driver or ())]
+            return [driver_text(driver) for driver in _by_distance(self._known_drivers(), query.driver or ())]
+        newest_cudnn_by_minor = {version[:2]: version[:3] for version in self.catalog.cudnn_releases}
         known: dict[str, Sequence[Ver]] = {
-            "cuda": catalog.cuda_minors,
-            "cudnn": list({version[:2]: version[:3] for version in catalog.cudnn_releases}.values()),
-            "python": catalog.pythons,
+            "cuda": self.catalog.cuda_minors,
+            "cudnn": list(newest_cudnn_by_minor.values()),
+            "python": self.catalog.pythons,
         }
-        return [dotted(version) for version in _by_distance(known[option], getattr(request, option))]
+        return [dotted(version) for version in _by_distance(known[option], getattr(query.request, option))]
 
-    def _releases(self, spec: FrameworkSpec) -> list[str]:
+    def _known_drivers(self) -> list[Ver]:
+        """List the drivers that some CUDA came with or needs at the least, oldest first."""
+        drivers: set[Ver | None] = set()
+        for minor in self.catalog.cuda_minors:
+            cuda = self.catalog.cuda(minor)
+            drivers |= {cuda.driver, self.catalog.driver_floor(cuda)}
+        return sorted(driver for driver in drivers if driver)
+
+    def _frameworks_to_try(self, spec: FrameworkSpec) -> list[str]:
+        """List other releases, nearest first. Of a pair one moves at a time, and as a last resort both are unpinned."""
+        first = replace(spec, partner=None)
+        second = spec.partner
+        if second is None:
+            return self._releases_by_distance(first)
+        first_moves = [f"{release} + {second}" for release in self._releases_by_distance(first)]
+        second_moves = [f"{first} + {release}" for release in self._releases_by_distance(second)]
+        alternating = [move for moves in zip_longest(first_moves, second_moves) for move in moves if move]
+        return [*alternating, f"{first.framework.name} + {second.framework.name}"]
+
+    def _releases_by_distance(self, spec: FrameworkSpec) -> list[str]:
+        """List a framework's releases as pins, starting with the nearest to the spec's, or else with the newest."""
         name = spec.framework.name
         releases = sorted({build.version for build in self.catalog.builds(name)})
-        place = sum(release < (spec.lowest or releases[-1]) for release in releases)
-        return [f"{name}=={it}" for it in sorted(releases, key=lambda it: abs(releases.index(it) - place - 0.1))]
+        wanted = spec.lowest or releases[-1]
+        wanted_place = sum(release < wanted for release in releases)
+        places = sorted(range(len(releases)), key=lambda place: abs(place - wanted_place - _TOWARDS_NEWER_RELEASE))
+        return [f"{name}=={releases[place]}" for place in places]
 
-    def _other_gpu(self, query: Query) -> Iterator[Fix]:
+    def _other_gpu(self, query: Query) -> Fix | None:
+        """Return a fix that names the nearest compute capability on which the query passes, if there is one."""
         if query.gpu is None:
-            return
+            return None
         for capability in _by_distance(list(self.catalog.capabilities), query.gpu.capability):
             change = {"gpu": f"sm_{capability[0]}{capability[1]}"}
             if cell := self.passes(query.changed(change)):
-                yield Fix(
-                    f"use a GPU of compute capability {dotted(capability)}: no release serves this one", change, cell
-                )
-                return
+                message = f"use a GPU of compute capability {dotted(capability)}: no release serves this one"
+                return Fix(message, change, cell)
+        return None
 
 
-def _plain(cell: Cell, axis: str) -> bool:
-    build, cuda, cudnn, _, _ = cell.chosen
-    own = cuda.version[:2] == build.cuda if axis == "cuda" else cudnn is None or cudnn.version[:2] == build.cudnn[:2]
-    return (own or build.ranges) and not any(warning.axis == axis for warning in cell.warnings)
+def _is_frameworks_choice(cell: Cell, axis: str) -> bool:
+    """Tell whether a cell's CUDA or cuDNN is one that the framework's maker names, and draws no warning."""
+    stack = cell.chosen
+    if axis == "cuda":
+        is_compiled_for = stack.cuda.version[:2] == stack.build.cuda
+    else:
+        is_compiled_for = stack.cudnn is None or stack.cudnn.version[:2] == stack.build.cudnn[:2]
+    has_warning = any(warning.axis == axis for warning in cell.warnings)
+    return (is_compiled_for or stack.build.ranges) and not has_warning
 
 
 def _loosened(query: Query, options: Sequence[str]) -> Query:
-    request = query.request._replace(**{axis: AUTO for axis in ("cuda", "cudnn", "python") if axis in options})  # type: ignore[arg-type]
-    spec, partner = request.spec, request.spec.partner
-    if "framework" in options and any(it and (it.versions or it.variant) for it in (spec, partner)):
-        partner = partner and FrameworkSpec(partner.framework)
-        request = request._replace(spec=FrameworkSpec(spec.framework, partner=partner))
+    """Return a query as it would be if the user had left these options out. A framework only loses its version."""
+    versions: dict[str, Any] = {axis: AUTO for axis in _VERSION_OPTIONS if axis in options}
+    request = query.request._replace(**versions)
+    if "framework" in options:
+        request = request._replace(spec=_unpinned(request.spec))
     return replace(
         query,
         request=request,
@@ -188,31 +241,51 @@ def _loosened(query: Query, options: Sequence[str]) -> Query:
     )
 
 
+def _unpinned(spec: FrameworkSpec) -> FrameworkSpec:
+    """Return a spec without its versions and variants. Specs compare by identity, so one with none is not copied."""
+    if not any(named.versions or named.variant for named in (spec, spec.partner) if named):
+        return spec
+    partner = FrameworkSpec(spec.partner.framework) if spec.partner else None
+    return FrameworkSpec(spec.framework, partner=partner)
+
+
 def _by_distance(ascending: Sequence[Ver], typed: Ver) -> list[Ver]:
-    place = sum(version < typed for version in ascending) - 0.4
-    return [version for _, version in sorted(enumerate(ascending), key=lambda pair: abs(pair[0] - place))]
+    """Sort versions by how many places they are from the one that the user typed."""
+    typed_place = sum(version < typed for version in ascending) - _TOWARDS_OLDER_VERSION
+    places = sorted(range(len(ascending)), key=lambda place: abs(place - typed_place))
+    return [ascending[place] for place in places]
 
 
 def _package_changes(packages: Sequence[str]) -> list[list[str]]:
-    """One package without its version, then one left out, then none at all."""
-    names = {text: found[0].name for text in packages if (found := applicable([text.partition(";")[0]], (3, 12)))}
-    unpinned = [[name if it == text else it for it in packages] for text, name in names.items() if name != text]
-    return [*unpinned, *([it for it in packages if it != text] for text in packages), []]
+    """List other package lists to try: each package without its version, then each left out, then none at all."""
+    changes = []
+    for package in dict.fromkeys(packages):
+        without_marker = package.partition(";")[0]
+        parsed = applicable([without_marker], _ANY_PYTHON)
+        if parsed and parsed[0].name != package:
+            changes.append([parsed[0].name if other == package else other for other in packages])
+    for package in packages:
+        changes.append([other for other in packages if other != package])
+    return [*changes, []]
 
 
 def package_fixes(query: Query) -> list[dict[str, Any]]:
+    """List the changes to a query's packages that are worth trying, smallest first. None has been checked yet."""
     return [{"with": packages} for packages in _package_changes(query.packages)]
 
 
 def wording(query: Query, change: Change) -> str:
-    parts = [f"{_TITLES[option]}{value}" for option, value in change.items() if option != "with"]
-    sentence = ["use " + " and ".join(parts).replace("==", " ")] if parts else []
+    """Put a change into words, such as "use torch 2.7.1 and CUDA 12.6"."""
+    clauses = []
+    if new_values := [f"{_TITLES[option]}{value}" for option, value in change.items() if option != "with"]:
+        clauses.append("use " + " and ".join(new_values).replace("==", " "))
     if "with" in change:
-        sentence.append(_package_wording(query.packages, change["with"]))
-    return ", and ".join(sentence)
+        clauses.append(_package_wording(query.packages, change["with"]))
+    return ", and ".join(clauses)
 
 
 def _package_wording(before: Sequence[str], after: Sequence[str]) -> str:
-    dropped = ", ".join(text for text in before if text not in after)
-    added = ", ".join(text for text in after if text not in before)
+    """Put a change of the packages into words."""
+    dropped = ", ".join(package for package in before if package not in after)
+    added = ", ".join(package for package in after if package not in before)
     return f"ask for {added} instead of {dropped}" if added else f"leave out {dropped}"

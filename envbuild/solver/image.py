@@ -19,13 +19,16 @@ from envbuild.util.versions import Ver
 DEFAULT_BASE = "debian:bookworm-slim"
 PLACEHOLDER = re.compile(r"\{(version|cuda_major|cuda_minor|value)\}")
 _DEMANDS = ("indexes", "origins", "hashes", "constraints", "replacements", "exclusions", "pythons")
-_SETS = ("packages", "apt", "conda", "conda_omit", "binaries", "files", *_DEMANDS)
+# When settings are merged, these lists add up, and a repeated item is dropped.
+_SETS = ("packages", "apt", "conda", "conda_omit", "binaries", "files", *_DEMANDS, "lasting")
+# These add up too, but keep repeated items.
 _SEQUENCES = ("steps", "dockerfile")
+# These settings may hold placeholders.
 _FILLED = ("base", "flavour", "gcc", "packages", "apt", "conda", "sources")
 
 
 class Source(NamedTuple):
-    """An archive by its sha256, at an address or on the package index, or a git commit."""
+    """Source code for a build: a git commit, or an archive with a known sha256, at a URL or on the package index."""
 
     name: str
     url: str = ""
@@ -36,13 +39,15 @@ class Source(NamedTuple):
 
 
 class Step(NamedTuple):
+    """A shell command of an image's build, and whether it needs a GPU or the network."""
+
     run: str
     gpu: bool = False
     network: bool = False
 
 
 class Named(NamedTuple):
-    """A file or folder, as the file in `folder` names it."""
+    """A file or folder to copy into an image. `name` is as written in a matrix file or recipe that is in `folder`."""
 
     folder: Path
     name: str
@@ -50,6 +55,8 @@ class Named(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ImageSettings:
+    """Everything that goes into a cell's image, apart from its first framework, CUDA, cuDNN and Python."""
+
     platform: Platform = AMD64
     base: str = DEFAULT_BASE
     glibc: Ver | None = None  # None if the base is not one that the catalog knows
@@ -81,49 +88,68 @@ class ImageSettings:
 
     @property
     def devel(self) -> bool:
+        """Tell whether the image gets nvcc and CUDA's headers."""
         return self.flavour == "devel"
 
     @property
     def axis_values(self) -> dict[str, str]:
+        """Return the value of each extra axis, by its name."""
         return {axis.name: value for axis, value in self.axes}
 
     @property
     def settings(self) -> Settings:
-        """Those that are not the defaults."""
-        plain = ImageSettings()
-        return {it.name: value for it in fields(self) if (value := getattr(self, it.name)) != getattr(plain, it.name)}
+        """Return the fields that differ from their defaults, by name."""
+        defaults = ImageSettings()
+        values = {setting.name: getattr(self, setting.name) for setting in fields(self)}
+        return {name: value for name, value in values.items() if value != getattr(defaults, name)}
 
 
 def layered(layers: Iterable[Settings]) -> ImageSettings:
-    """Lists add up, and other values replace. So does a source, one of the same name."""
+    """Merge settings in order. Lists add up, and any other value replaces the earlier one.
+
+    A source replaces an earlier source of the same name. Variables are merged as `variables.extended` does it.
+    """
     image = ImageSettings()
     for settings in layers:
-        changes = dict(settings)
-        for key in (*_SETS, "lasting"):
-            changes[key] = tuple(dict.fromkeys([*getattr(image, key), *changes.get(key, ())]))
-        for key in _SEQUENCES:
-            changes[key] = (*getattr(image, key), *changes.get(key, ()))
-        changes["sources"] = tuple({it.name: it for it in (*image.sources, *changes.get("sources", ()))}.values())
-        changes["env"] = extended(image.env, changes.get("env", {}))
-        if "base" in changes:
-            changes.setdefault("glibc", None)
-        image = replace(image, **changes)
+        image = _merged(image, settings)
     return replace(image, glibc=image.glibc or base_glibc(image.base))
 
 
+def _merged(image: ImageSettings, settings: Settings) -> ImageSettings:
+    """Return an image's settings with some more laid over them."""
+    changes = dict(settings)
+    for key in _SETS:
+        changes[key] = tuple(dict.fromkeys([*getattr(image, key), *settings.get(key, ())]))
+    for key in _SEQUENCES:
+        changes[key] = (*getattr(image, key), *settings.get(key, ()))
+    sources_by_name = {source.name: source for source in (*image.sources, *settings.get("sources", ()))}
+    changes["sources"] = tuple(sources_by_name.values())
+    changes["env"] = extended(image.env, settings.get("env", {}))
+    if "base" in settings:  # A glibc that was stated for the earlier base doesn't hold for this one.
+        changes.setdefault("glibc", None)
+    return replace(image, **changes)
+
+
 def has_placeholders(settings: Settings) -> bool:
+    """Tell whether any setting holds a placeholder, such as {version}."""
     return any(PLACEHOLDER.search(repr(settings.get(key))) for key in _FILLED)
 
 
 def filled(settings: Settings, names: Mapping[str, object]) -> Settings:
-    """Steps and Dockerfiles are never touched, and variables only by an axis."""
+    """Return the settings with their placeholders filled in from `names`. One that `names` lacks is left as it is.
+
+    In variables only an axis's {value} is filled in. Steps and Dockerfiles are never touched.
+    """
 
     def fill(value: Any) -> Any:
         if isinstance(value, str):
             return PLACEHOLDER.sub(lambda found: str(names.get(found[1], found[0])), value)
-        return Source(*map(fill, value)) if isinstance(value, Source) else tuple(map(fill, value))
+        if isinstance(value, Source):
+            return Source(*map(fill, value))
+        return tuple(map(fill, value))
 
     changes = {key: fill(settings[key]) for key in _FILLED if key in settings}
     if "value" in names and "env" in settings:
-        changes["env"] = {name: text.replace("{value}", str(names["value"])) for name, text in settings["env"].items()}
+        axis_value = str(names["value"])
+        changes["env"] = {name: text.replace("{value}", axis_value) for name, text in settings["env"].items()}
     return {**settings, **changes}

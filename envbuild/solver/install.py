@@ -1,57 +1,111 @@
-"""The pip command that installs a cell's stack, for people who want no image."""
+"""Writes the pip and conda commands that install a cell's stack, for people who want no image."""
 
 from __future__ import annotations
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from envbuild.catalog import Catalog
+from envbuild.catalog.model import Build
 from envbuild.catalog.nvidia import TOOLKIT
-from envbuild.solver.model import Cell
+from envbuild.solver.model import Cell, Stack
 from envbuild.solver.pins import Pins, own_toolkit, pins_for
 from envbuild.solver.supply import conda_cuda, from_conda
 
 
 @dataclass(frozen=True)
 class Install:
+    """The shell commands that install a stack, in order, and notes for the person who runs them."""
+
     commands: list[str]
     notes: list[str]
 
 
+@dataclass(frozen=True)
+class _NvidiaWheels:
+    """What pip has to do about NVIDIA's wheels."""
+
+    added: list[str] = field(default_factory=list)  # requirements to install with the framework
+    forced: dict[str, str] = field(default_factory=dict)  # project -> a specifier that replaces the framework's pin
+    notes: list[str] = field(default_factory=list)
+
+
 def install_for(catalog: Catalog, cell: Cell) -> Install:
+    """Return the commands that install an allowed cell outside an image."""
     stack = cell.chosen
-    build, framework, needs = stack.build, stack.build.framework, {it: it.needs for it in stack.builds}
-    on_conda = from_conda(*stack[:3])
-    toolkit = own_toolkit(catalog, stack, build.needs)
-    pins = pins_for(catalog, stack, needs, toolkit) if stack.cuda.version and not on_conda else Pins()
-    wanted, notes = [line for it in stack.builds for line in it.requirements], []
-    brings_its_own = build.bundled or (build.index is not None and not build.index.flat)
-    if brings_its_own:  # the catalog doesn't know its pins, so only what the user changed is added
-        replaced = cell.support == "compatible"
-        forced = {**pins.required, **pins.constraints} if replaced and stack.cuda.version[:2] != build.cuda else {}
-        forced |= {name: pin for name, pin in pins.required.items() if replaced and "cudnn" in name}
-    elif any(warning.rule in ("cuda-wheels", "cudnn-wheels") for warning in cell.warnings):
-        forced = {}
-        cudnn = f" and cuDNN {cell.cudnn}" if cell.cudnn else ""
-        notes.append(f"Install CUDA {cell.cuda}{cudnn} with NVIDIA's installers: they have no wheels.")
-    else:
-        wanted += [name + pin for name, pin in pins.required.items()]
-        forced = pins.overrides
-        if pins.required:  # other NVIDIA wheels depend on this one without naming a release
-            wanted += [name + pin for name, pin in pins.constraints.items() if "nvjitlink" in name]
-            notes += filter(None, [framework.install_note])
-    wanted += dict.fromkeys(f"numpy{it.numpy_abi}" for it in stack.builds if it.numpy_abi and it.known)
-    index = ["--find-links" if build.index.flat else "--extra-index-url", build.index.url] if build.index else []
+    build = stack.build
+    on_conda = from_conda(build, stack.cuda, stack.cudnn)
+    nvidia = _nvidia_wheels(cell, Pins() if on_conda else _pins(catalog, stack))
     commands = []
-    if specs := [*stack.image.conda, *(conda_cuda(stack) if on_conda else ())]:
-        commands.append(shlex.join(["conda", "install", "-c", "conda-forge", *specs]))
-    if wanted := [*wanted, *stack.image.packages]:
-        commands.append(shlex.join(["pip", "install", *wanted, *index]))
+    notes = list(nvidia.notes)
+
+    conda_specs = list(stack.image.conda)
+    if on_conda:
+        conda_specs += conda_cuda(stack)
+    if conda_specs:
+        commands.append(shlex.join(["conda", "install", "-c", "conda-forge", *conda_specs]))
+    if requirements := _pip_requirements(stack, nvidia.added):
+        commands.append(shlex.join(["pip", "install", *requirements, *_index_options(build)]))
+
     if on_conda and not build.limits:
         notes.append("Put the conda environment's lib folder on the loader's path.")
     if stack.image.steps or (build.limits and stack.image.env):
         notes.append("Its recipe also has build steps or variables, which only an image gets.")
-    if forced := {name: pin for name, pin in forced.items() if name != TOOLKIT}:
-        commands.append(shlex.join(["pip", "install", "--no-deps", *(name + pin for name, pin in forced.items())]))
-        notes.append(f"The last line replaces releases that {framework.name} pins, so `pip check` will complain.")
+    if forced := [project + pin for project, pin in nvidia.forced.items() if project != TOOLKIT]:
+        commands.append(shlex.join(["pip", "install", "--no-deps", *forced]))
+        notes.append(f"The last line replaces releases that {build.framework.name} pins, so `pip check` will complain.")
     return Install(commands, notes)
+
+
+def _pins(catalog: Catalog, stack: Stack) -> Pins:
+    """Return the pins of NVIDIA's wheels, going by what the catalog knows of the frameworks' requirements."""
+    if not stack.cuda.version:
+        return Pins()
+    needs = {build: build.needs for build in stack.builds}
+    return pins_for(catalog, stack, needs, own_toolkit(catalog, stack, stack.build.needs))
+
+
+def _nvidia_wheels(cell: Cell, pins: Pins) -> _NvidiaWheels:
+    """Decide which of NVIDIA's wheels to install with the framework, and which to force afterwards."""
+    build = cell.chosen.build
+    if build.bundled or build.has_own_index:
+        return _NvidiaWheels(forced=_changed_pins(cell, pins))
+    if any(warning.rule in ("cuda-wheels", "cudnn-wheels") for warning in cell.warnings):
+        cudnn = f" and cuDNN {cell.cudnn}" if cell.cudnn else ""
+        return _NvidiaWheels(notes=[f"Install CUDA {cell.cuda}{cudnn} with NVIDIA's installers: they have no wheels."])
+    added = [project + pin for project, pin in pins.required.items()]
+    notes = []
+    if added:
+        # Other NVIDIA wheels depend on nvjitlink without naming a release.
+        added += [project + pin for project, pin in pins.constraints.items() if "nvjitlink" in project]
+        if build.framework.install_note:
+            notes.append(build.framework.install_note)
+    return _NvidiaWheels(added, pins.overrides, notes)
+
+
+def _changed_pins(cell: Cell, pins: Pins) -> dict[str, str]:
+    """Return the pins to force on a build that brings its own CUDA.
+
+    The catalog doesn't know such a build's pins, so only what the user changed is forced.
+    """
+    if cell.support != "compatible":
+        return {}
+    stack = cell.chosen
+    forced = {}
+    if stack.cuda.version[:2] != stack.build.cuda:
+        forced = {**pins.required, **pins.constraints}
+    return forced | {project: pin for project, pin in pins.required.items() if "cudnn" in project}
+
+
+def _pip_requirements(stack: Stack, nvidia_wheels: list[str]) -> list[str]:
+    """List what pip installs: the frameworks, NVIDIA's wheels, a NumPy that suits them and the user's packages."""
+    frameworks = [requirement for build in stack.builds for requirement in build.requirements]
+    numpy_limits = [f"numpy{build.numpy_abi}" for build in stack.builds if build.numpy_abi and build.known]
+    return [*frameworks, *nvidia_wheels, *dict.fromkeys(numpy_limits), *stack.image.packages]
+
+
+def _index_options(build: Build) -> list[str]:
+    """Return the options with which pip finds a build that PyPI lacks."""
+    if build.index is None:
+        return []
+    return ["--find-links" if build.index.flat else "--extra-index-url", build.index.url]

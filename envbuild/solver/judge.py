@@ -14,72 +14,97 @@ from envbuild.solver.model import Reason, Stack, Target
 from envbuild.solver.rules import FIELDS, RULES, Rule, from_data
 from envbuild.solver.selector import DataRule
 
-__all__ = [
-    "RuleSet",
-    "all_rules",
-    "machine_rules",
-    "recipe_rules",
-    "stack_rules",
-]  # importing these registers their rules
+# Importing the three modules of rules registers them. They are listed here so that no linter removes the imports.
+__all__ = ["RuleSet", "all_rules", "machine_rules", "recipe_rules", "stack_rules"]
 
 
 @functools.cache
-def _shipped() -> list[Rule]:
+def _shipped_rules() -> list[Rule]:
+    """List envbuild's rules: the functions on stacks, then those on machines, then the rules of rules.toml."""
     coded = sorted(RULES, key=lambda rule: "target" in rule.reads)
-    return [*coded, *(from_data(DataRule.parse(row)) for row in data_file("rules")["rule"])]
+    written_as_data = [from_data(DataRule.parse(row)) for row in data_file("rules")["rule"]]
+    return [*coded, *written_as_data]
 
 
 def all_rules(own: Sequence[DataRule] = ()) -> list[Rule]:
-    return [*_shipped(), *map(from_data, own)]
+    """List envbuild's rules, followed by the user's own."""
+    return [*_shipped_rules(), *map(from_data, own)]
 
 
-class _Group(dict[Any, tuple[Reason, ...]]):
+class _ReasonCache(dict[Any, tuple[Reason, ...]]):
+    """What some rules that read the same parts of a cell say, keyed by the values of those parts.
+
+    It is a dict that fills itself, so that a hit costs no Python call.
+    """
+
     def __init__(self, catalog: Catalog, rules: Sequence[Rule], for_images: bool) -> None:
-        self.catalog, self.rules, self.for_images = catalog, rules, for_images
+        self.catalog = catalog
+        self.rules = rules
+        self.for_images = for_images
 
     def __missing__(self, key: Any) -> tuple[Reason, ...]:
+        # An itemgetter of one field gives the bare value, not a tuple.
         values = key if len(self.rules[0].reads) > 1 else (key,)
-        found = []
+        reasons = []
         for rule in self.rules:
             if reason := rule.apply(self.catalog, *values):
-                harmless = rule.images_only and not self.for_images and reason.level == "reject"
-                found.append(reason._replace(level="warn") if harmless else reason)
-        self[key] = tuple(found)
+                if rule.images_only and not self.for_images and reason.level == "reject":
+                    reason = reason._replace(level="warn")
+                reasons.append(reason)
+        self[key] = tuple(reasons)
         return self[key]
 
 
+# A cache, after the function that picks its key out of a cell's parts.
+_KeyedCache = tuple[Callable[[Any], Any], _ReasonCache]
+
+
 class RuleSet:
-    def __init__(self, catalog: Catalog, own: Sequence[DataRule], ignored: Collection[str], for_images: bool) -> None:
-        rules = [rule for rule in all_rules(own) if rule.name not in ignored]
+    """The rules that are in force for one solver, with what they have said so far."""
+
+    def __init__(
+        self, catalog: Catalog, user_rules: Sequence[DataRule], ignored: Collection[str], for_images: bool
+    ) -> None:
+        rules = [rule for rule in all_rules(user_rules) if rule.name not in ignored]
         self.reads = {rule.name: rule.reads for rule in rules}
-        self._stack: list[tuple[Callable[[Any], Any], _Group]] = []
-        self._machine: list[tuple[Callable[[Any], Any], _Group]] = []
+        self._stack_caches: list[_KeyedCache] = []
+        self._machine_caches: list[_KeyedCache] = []
         for reads in dict.fromkeys(rule.reads for rule in rules):
-            group = _Group(catalog, [rule for rule in rules if rule.reads == reads], for_images)
-            (self._machine if "target" in reads else self._stack).append((itemgetter(*map(FIELDS.index, reads)), group))
+            key_of = itemgetter(*map(FIELDS.index, reads))
+            cache = _ReasonCache(catalog, [rule for rule in rules if rule.reads == reads], for_images)
+            caches = self._machine_caches if "target" in reads else self._stack_caches
+            caches.append((key_of, cache))
 
     def stack(self, stack: Stack) -> tuple[Reason, ...]:
-        found: tuple[Reason, ...] = ()
-        for key, group in self._stack:
-            found += group[key(stack)]
+        """Return the rejections and warnings that hold for a stack on any machine."""
+        reasons: tuple[Reason, ...] = ()
+        for key_of, cache in self._stack_caches:
+            reasons += cache[key_of(stack)]
         if stack.image.partner:
-            other = _as_partner(stack)
-            found += tuple(it for key, group in self._stack for it in group[key(other)] if it not in found)
-        return found
+            reasons += _further_reasons(self._stack_caches, _partner_stack(stack), reasons)
+        return reasons
 
     def machine(self, stack: Stack, target: Target) -> tuple[Reason, ...]:
-        found: tuple[Reason, ...] = ()
+        """Return the rejections and warnings that come from running a stack on one target."""
+        reasons: tuple[Reason, ...] = ()
         parts = (*stack, target)
-        for key, group in self._machine:
-            found += group[key(parts)]
+        for key_of, cache in self._machine_caches:
+            reasons += cache[key_of(parts)]
         if stack.image.partner:
-            parts = (*_as_partner(stack), target)
-            found += tuple(it for key, group in self._machine for it in group[key(parts)] if it not in found)
-        return found
+            reasons += _further_reasons(self._machine_caches, (*_partner_stack(stack), target), reasons)
+        return reasons
 
 
-def _as_partner(stack: Stack) -> Stack:
-    """The second framework is held to every rule, on the first one's CUDA, cuDNN and Python."""
-    build = stack.builds[-1]
-    cuda, cudnn = stack.cuda if build.framework.uses_cuda else NO_CUDA, stack.cudnn
-    return Stack(build, cuda, cudnn if build.framework.uses_cudnn else None, stack.python, stack.image)
+def _further_reasons(
+    caches: Sequence[_KeyedCache], parts: tuple[object, ...], known: tuple[Reason, ...]
+) -> tuple[Reason, ...]:
+    """Return what the rules say of these parts of a cell, less the reasons that are known already."""
+    return tuple([reason for key_of, cache in caches for reason in cache[key_of(parts)] if reason not in known])
+
+
+def _partner_stack(stack: Stack) -> Stack:
+    """Return the stack of the second framework, which is held to every rule on the first's CUDA, cuDNN and Python."""
+    partner = stack.builds[-1]
+    cuda = stack.cuda if partner.framework.uses_cuda else NO_CUDA
+    cudnn = stack.cudnn if partner.framework.uses_cudnn else None
+    return Stack(partner, cuda, cudnn, stack.python, stack.image)

@@ -1,4 +1,8 @@
-"""What the solver is asked, and what it answers."""
+"""The solver's records: a Request goes in, and a Cell comes out with its Stack and the Reasons against it.
+
+A large matrix makes these by the million, so most are named tuples. The order of their fields matters: the rules
+pick the parts of a Stack by position.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +16,17 @@ from envbuild.catalog.recipe import axis_word
 from envbuild.solver.cell_id import format_cell_id
 from envbuild.solver.image import ImageSettings
 from envbuild.solver.spec import FrameworkSpec
-from envbuild.util.versions import AUTO, Ver, dotted, driver_text, ver
+from envbuild.util.versions import AUTO, Ver, dotted, driver_text, starts_with, ver
 
 # A doubt would be a rejection if its facts were firm. Like the other levels after "reject", it only warns.
 Level = Literal["reject", "doubt", "warn", "unknown"]
+# "vendor" is the CUDA and cuDNN that the framework's maker names. "compatible" is any other that the rules allow.
 Support = Literal["vendor", "compatible", "unknown"]
 
 
 class Reason(NamedTuple):
+    """What one rule has against a cell, and the source of the facts that it went by."""
+
     rule: str
     axis: str
     message: str
@@ -32,6 +39,8 @@ class Reason(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Target:
+    """A kind of machine that the images are meant to run on."""
+
     gpu: Gpu | None = None
     driver: Ver | None = None
     gpus: int | None = None
@@ -40,14 +49,21 @@ class Target:
     node_selector: tuple[tuple[str, str], ...] = ()
 
     def __str__(self) -> str:
-        parts = [self.gpu and self.gpu.name, self.driver and f"driver {driver_text(self.driver)}"]
-        return self.name or ", ".join(part for part in parts if isinstance(part, str))
+        if self.name:
+            return self.name
+        parts = []
+        if self.gpu:
+            parts.append(self.gpu.name)
+        if self.driver:
+            parts.append(f"driver {driver_text(self.driver)}")
+        return ", ".join(parts)
 
     def json(self, objections: tuple[Reason, ...] = ()) -> dict[str, Any]:
+        """Return the target as JSON. `objections` are the reasons why a cell doesn't serve it."""
         return {
             "name": str(self),
-            "gpu": self.gpu.name if self.gpu and not self.gpu.name.startswith("sm_") else None,
-            "capability": self.gpu and dotted(self.gpu.capability),
+            "gpu": self.gpu.name if self.gpu and not self.gpu.is_bare_capability else None,
+            "capability": dotted(self.gpu.capability) if self.gpu else None,
             "driver": driver_text(self.driver) if self.driver else None,
             "gpus": self.gpus,
             "served": not objections,
@@ -66,11 +82,13 @@ class Request(NamedTuple):
 
     @property
     def key(self) -> str:
-        return " ".join([str(self.spec), *(dotted(axis) or "auto" for axis in self[1:4]), *map("=".join, self.axes)])
+        """Return the text under which a lock stores what was chosen for this request."""
+        versions = [dotted(version) or "auto" for version in (self.cuda, self.cudnn, self.python)]
+        return " ".join([str(self.spec), *versions, *map("=".join, self.axes)])
 
 
 class Stack(NamedTuple):
-    """A request with every axis chosen."""
+    """The versions that were chosen for a request, and the settings of their image."""
 
     build: Build
     cuda: Cuda
@@ -80,10 +98,14 @@ class Stack(NamedTuple):
 
     @property
     def builds(self) -> list[Build]:
-        return [self.build, *filter(None, [self.image.partner])]
+        """List the first framework's build, and the second's if there is one."""
+        partner = self.image.partner
+        return [self.build, partner] if partner else [self.build]
 
 
 class Cell(NamedTuple):
+    """One combination with its verdict. It is allowed if it has no `reasons`, and rejected otherwise."""
+
     request: Request
     stack: Stack | None  # for a rejected cell, the nearest miss
     reasons: tuple[Reason, ...] = ()
@@ -96,13 +118,21 @@ class Cell(NamedTuple):
     def framework(self) -> str:
         return self.request.spec.framework.name
 
-    def _axes(self) -> tuple[str | None, str | None, str | None, str | None]:
-        """The release, CUDA, cuDNN and Python. Of a rejected cell, only what was asked for or follows from that."""
-        request, stack, reasons = self[:3]
-        spec, cuda, cudnn, python, _ = request
+    def _shown_versions(self) -> tuple[str | None, str | None, str | None, str | None]:
+        """Return the release, CUDA, cuDNN and Python that name the cell.
+
+        A rejected cell shows only what was asked for or follows from that. The result is a plain tuple, since this is
+        called for every cell of a matrix.
+        """
+        spec, cuda, cudnn, python, _ = self.request
+        stack = self.stack
+        reasons = self.reasons
         release = None
         if stack and (not reasons or spec.is_versioned):
-            release, cuda, python = stack.build.release, stack.cuda.version, stack.python
+            release = stack.build.release
+            cuda = stack.cuda.version
+            python = stack.python
+        # A cuDNN that wasn't asked for follows from the release, unless the CUDA that it was chosen for is rejected.
         if stack and stack.cudnn and (cudnn or (release and all(reason.axis != "cuda" for reason in reasons))):
             cudnn = stack.cudnn.version
         cudnn = cudnn[:3] if spec.framework.uses_cudnn else AUTO
@@ -110,32 +140,38 @@ class Cell(NamedTuple):
 
     @property
     def version(self) -> str | None:
-        return self._axes()[0]
+        release, _, _, _ = self._shown_versions()
+        return release
 
     @property
     def cuda(self) -> str | None:
-        return self._axes()[1]
+        _, cuda, _, _ = self._shown_versions()
+        return cuda
 
     @property
     def cudnn(self) -> str | None:
-        return self._axes()[2]
+        _, _, cudnn, _ = self._shown_versions()
+        return cudnn
 
     @property
     def python(self) -> str | None:
-        return self._axes()[3]
+        _, _, _, python = self._shown_versions()
+        return python
 
     @property
     def axes(self) -> dict[str, str | None]:
-        """The extra ones. A second framework counts as one, with its release."""
+        """Return the values of the extra axes. A second framework counts as one, with its release as the value."""
         axes: dict[str, str | None] = {}
         if spec := self.request.spec.partner:
             partner = self.stack.image.partner if self.stack else None
-            axes[spec.framework.name] = partner.release if partner and (spec.is_versioned or not self.reasons) else None
+            is_settled = spec.is_versioned or not self.reasons
+            axes[spec.framework.name] = partner.release if partner and is_settled else None
         return axes | dict(self.request.axes)
 
     @property
     def id(self) -> str:
-        release, cuda, cudnn, python = self._axes()
+        """Return the cell's name, such as torch2.8.0-cu12.8-cudnn9.10.2-py3.12."""
+        release, cuda, cudnn, python = self._shown_versions()
         name = self.framework + (release or "").replace("!", "_")
         if self.odd_build:
             name += "_cu" + "".join(map(str, self.request.spec.variant))
@@ -146,32 +182,36 @@ class Cell(NamedTuple):
 
     @property
     def chosen(self) -> Stack:
-        """The stack of a cell that is known to be allowed."""
+        """Return the stack of a cell that is known to be allowed."""
         assert self.stack is not None and not self.reasons
         return self.stack
 
     @property
     def support(self) -> Support | None:
+        """Return how well an allowed cell is supported, or None for a rejected one."""
         if self.reasons or not self.stack:
             return None
         if any(warning.level in ("unknown", "doubt") for warning in self.warnings):
             return "unknown"
-        _, cuda, cudnn, _, _ = self.stack
+        cudnn = self.stack.cudnn
         for build in self.stack.builds:
-            same_cudnn = cudnn is None or cudnn.version[: len(build.cudnn[:3])] == build.cudnn[:3]
-            if not (build.ranges or (cuda.version[:2] == build.cuda and same_cudnn)):
+            same_cuda = self.stack.cuda.version[:2] == build.cuda
+            same_cudnn = cudnn is None or starts_with(cudnn.version, build.cudnn[:3])
+            if not (build.ranges or (same_cuda and same_cudnn)):
                 return "compatible"
         return "vendor"
 
     @property
     def pinned(self) -> Request:
-        """The request that leaves nothing to choose."""
-        build, cuda, cudnn, python, image = self.chosen
-        spec = self.request.spec.pinned(build.version, image.partner.version if image.partner else None)
-        return Request(spec, cuda.version, cudnn.version if cudnn else AUTO, python, self.request.axes)
+        """Return a request for this allowed cell that leaves nothing to choose."""
+        stack = self.chosen
+        partner = stack.image.partner
+        spec = self.request.spec.pinned(stack.build.version, partner.version if partner else None)
+        cudnn = stack.cudnn.version if stack.cudnn else AUTO
+        return Request(spec, stack.cuda.version, cudnn, stack.python, self.request.axes)
 
     def rejected(self, *reasons: Reason) -> Cell:
-        """The same cell, after the resolver has shown that it can't be installed. It keeps its id."""
+        """Return this cell as rejected, once the resolver has shown that it can't be installed. It keeps its id."""
         return self._replace(request=self.pinned, reasons=reasons, serves=())
 
     def json(self) -> dict[str, Any]:
@@ -188,10 +228,11 @@ class Cell(NamedTuple):
             "warnings": [warning.json() for warning in self.warnings],
             "targets": [
                 *(target.json() for target in self.serves),
-                *(it.json(reasons) for it, reasons in self.unserved),
+                *(target.json(reasons) for target, reasons in self.unserved),
             ],
         }
 
 
 def glibc_of(cell: Cell) -> Ver:
+    """Return the glibc of an allowed cell's base, or the one that is assumed of an unknown base."""
     return cell.chosen.image.glibc or ver(data_file("images")["glibc"]["assumed"])

@@ -1,10 +1,14 @@
-"""Which settings apply to a stack. Equal ones give the same ImageSettings, since the rules cache by its identity."""
+"""Works out a stack's image settings from its recipes, the matrix, the overrides that match it and its extra axes.
+
+The same inputs give the very same ImageSettings object, since the rules cache by its identity.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from envbuild.catalog.model import Build, Cuda, Cudnn
 from envbuild.catalog.recipe import Axis, Settings
@@ -12,64 +16,88 @@ from envbuild.solver.image import ImageSettings, filled, has_placeholders, layer
 from envbuild.solver.selector import Selector
 from envbuild.util.versions import Ver
 
+# A Stack without its image settings: the build, CUDA, cuDNN and Python.
 Parts = tuple[Build, Cuda, Cudnn | None, Ver]
-Values = tuple[tuple[str, str], ...]
+# The name and the value of each extra axis.
+AxisValues = tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True)
 class Override:
+    """Image settings that apply only to the cells that a selector matches."""
+
     when: Selector
     settings: Settings
 
 
 class SettingsByStack:
-    def __init__(self, image: ImageSettings, overrides: Sequence[Override], axes: Mapping[str, Axis]) -> None:
-        self._settings, self._overrides, self._axes = image.settings, overrides, axes
-        layers = [self._settings, *(override.settings for override in overrides)]
-        self._fills = any(map(has_placeholders, layers))
-        self.vary = bool(overrides) or self._fills  # with a build's CUDA, cuDNN or Python
-        self._tests = [
-            [functools.cache(override.when.test(name)) for name in ("build", "cuda", "cudnn", "python")]
-            for override in overrides
-        ]
-        self._made = functools.cache(self._make)
-        self._plain = layered([self._settings])
+    """Makes and caches the image settings of each stack of one matrix."""
 
-    def of(self, parts: Parts, axes: Values, partner: Build | None) -> ImageSettings:
+    def __init__(self, image: ImageSettings, overrides: Sequence[Override], axes: Mapping[str, Axis]) -> None:
+        self._matrix_settings = image.settings
+        self._overrides = overrides
+        self._axes = axes
+        all_settings = [self._matrix_settings, *(override.settings for override in overrides)]
+        self._has_placeholders = any(map(has_placeholders, all_settings))
+        # Whether another CUDA, cuDNN or Python can give the same build other settings.
+        self.can_vary = bool(overrides) or self._has_placeholders
+        self._tests = [_cached_tests(override.when) for override in overrides]
+        self._cached_merge = functools.cache(self._merge)
+        self._plain = layered([self._matrix_settings])
+
+    def of(self, parts: Parts, axes: AxisValues, partner: Build | None) -> ImageSettings:
+        """Return the image settings of one stack."""
         build, cuda, cudnn, python = parts
-        particular = self._fills or axes or partner or build.limits
-        if not (particular or self._overrides):
+        needs_versions = self._has_placeholders or axes or partner or build.limits
+        if not (needs_versions or self._overrides):
             return self._plain
         matches = [
-            (builds(build) or builds(partner))
-            and cudas(cuda)
-            and cudnns(cudnn)
-            and pythons(python)
+            (takes_build(build) or takes_build(partner))
+            and takes_cuda(cuda)
+            and takes_cudnn(cudnn)
+            and takes_python(python)
             and (not override.when.axes or override.when.takes_axes(dict(axes)))
-            for override, (builds, cudas, cudnns, pythons) in zip(self._overrides, self._tests, strict=True)
+            for override, (takes_build, takes_cuda, takes_cudnn, takes_python) in zip(
+                self._overrides, self._tests, strict=True
+            )
         ]
-        return self._made(tuple(matches), axes, partner, *((build, cuda) if particular else ()))
+        if needs_versions:
+            return self._cached_merge(tuple(matches), axes, partner, build, cuda)
+        # Without the build and CUDA in the cache's key, all stacks that match the same overrides share one object.
+        return self._cached_merge(tuple(matches), axes, partner)
 
-    def _make(
+    def _merge(
         self,
         matches: tuple[bool, ...],
-        axes: Values,
+        axes: AxisValues,
         partner: Build | None,
         build: Build | None = None,
         cuda: Cuda | None = None,
     ) -> ImageSettings:
-        """Recipes first, so that the matrix can change them. The axes last, since the cell's id names them."""
-        major, minor = (*(cuda.version if cuda else ()), 0, 0)[:2]
+        """Merge a stack's settings. `matches` tells for each override whether it applies.
 
-        def fill(settings: Settings, about: Build | None, **more: str) -> Settings:
-            return filled(
-                settings, {"version": about and about.version, "cuda_major": major, "cuda_minor": minor, **more}
-            )
+        Recipes come first, so that the matrix can change them. The axes come last, since the cell's id names them.
+        """
+        cuda_version = cuda.version if cuda else ()
+        major, minor = (*cuda_version, 0, 0)[:2]
 
-        layers = [fill(part, it) for it in (build, partner) if it and it.limits for part in it.limits.settings]
-        layers.append(fill(self._settings, build))
-        layers += [fill(it.settings, build) for it, matched in zip(self._overrides, matches, strict=True) if matched]
-        layers += [fill(self._axes[name].settings, build, value=value) for name, value in axes]
-        return layered(
-            [*layers, {"axes": tuple((self._axes[name], value) for name, value in axes), "partner": partner}]
-        )
+        def fill(settings: Settings, versioned: Build | None, **more: str) -> Settings:
+            version = versioned.version if versioned else None
+            return filled(settings, {"version": version, "cuda_major": major, "cuda_minor": minor, **more})
+
+        in_order = []
+        for recipe_build in (build, partner):
+            if recipe_build and recipe_build.limits:
+                in_order += [fill(settings, recipe_build) for settings in recipe_build.limits.settings]
+        in_order.append(fill(self._matrix_settings, build))
+        for override, matched in zip(self._overrides, matches, strict=True):
+            if matched:
+                in_order.append(fill(override.settings, build))
+        in_order += [fill(self._axes[name].settings, build, value=value) for name, value in axes]
+        in_order.append({"axes": tuple((self._axes[name], value) for name, value in axes), "partner": partner})
+        return layered(in_order)
+
+
+def _cached_tests(selector: Selector) -> list[Callable[[Any], bool]]:
+    """Return a selector's tests of a build, a CUDA, a cuDNN and a Python, each with a cache of its own."""
+    return [functools.cache(selector.test(field)) for field in ("build", "cuda", "cudnn", "python")]

@@ -1,8 +1,12 @@
-"""Which of NVIDIA's wheels a cell gets, so that its CUDA and cuDNN are the ones that it names."""
+"""Chooses which of NVIDIA's wheels a cell gets, so that its CUDA and cuDNN are the ones that it names.
+
+A *component* is one of NVIDIA's libraries, such as `cublas`. A *project* is its name on PyPI for one CUDA major, such
+as `nvidia-cublas-cu12`. A framework's *needs* are its requirements on components.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from packaging.specifiers import SpecifierSet
@@ -14,16 +18,22 @@ from envbuild.catalog.nvidia import SEPARATE, TOOLKIT, Need, is_exact, lower_bou
 from envbuild.solver.model import Stack
 from envbuild.util.versions import dotted, starts_with, ver
 
+# If a framework doesn't pin cuda-toolkit itself, its pins of these tell which update of CUDA it was made with.
+_IDENTIFYING_COMPONENTS = ("cuda-runtime", "cublas", "cuda-nvrtc")
+_FULL_CUDNN_PARTS = 4  # as in 9.10.2.21
+
 
 @dataclass(frozen=True)
 class Toolkit:
+    """One update of CUDA, with the version of each of its components."""
+
     version: str
     components: Mapping[str, str]
 
 
 @dataclass
 class Pins:
-    """Each maps a project to a specifier."""
+    """What the resolver is told about NVIDIA's wheels. Each field maps a project to a specifier."""
 
     required: dict[str, str] = field(default_factory=dict)  # to install beside the framework
     constraints: dict[str, str] = field(default_factory=dict)  # to hold to, should anything ask for them
@@ -31,81 +41,101 @@ class Pins:
 
 
 def own_toolkit(catalog: Catalog, stack: Stack, needs: Mapping[str, Need]) -> Toolkit | None:
-    """The update that the framework itself pins, if the cell's CUDA allows it, and otherwise the cell's."""
-    exact = {name: lower_bound(need.specifier) for name, need in needs.items() if is_exact(need.specifier)}
-    for text, components in catalog.toolkits.items():
-        has = {TOOLKIT: ver(text)[:3], **{name: ver(version) for name, version in components.items()}}
-        named = (
-            [TOOLKIT]
-            if TOOLKIT in exact
-            else [name for name in ("cuda-runtime", "cublas", "cuda-nvrtc") if name in exact]
-        )
-        if named and starts_with(ver(text), stack.cuda.version) and all(has.get(it) == exact[it] for it in named):
-            return Toolkit(text, components)
-    chosen = stack.cuda.toolkit
-    return Toolkit(chosen, catalog.toolkits[chosen]) if chosen else None
+    """Return the update of the cell's CUDA that the framework itself pins, and otherwise that CUDA's usual one."""
+    pinned = {component: lower_bound(need.specifier) for component, need in needs.items() if is_exact(need.specifier)}
+    identifying = [component for component in _IDENTIFYING_COMPONENTS if component in pinned]
+    if TOOLKIT in pinned:
+        identifying = [TOOLKIT]
+    for update, components in catalog.toolkits.items():
+        if not identifying or not starts_with(ver(update), stack.cuda.version):
+            continue
+        versions = {component: ver(version) for component, version in components.items()}
+        versions.setdefault(TOOLKIT, ver(update)[:3])
+        if all(versions.get(component) == pinned[component] for component in identifying):
+            return Toolkit(update, components)
+    usual = stack.cuda.toolkit
+    return Toolkit(usual, catalog.toolkits[usual]) if usual else None
 
 
 def pins_for(
     catalog: Catalog, stack: Stack, needs: Mapping[Build, Mapping[str, Need]], toolkit: Toolkit | None
 ) -> Pins:
-    """The first framework decides each release that it has a say in. A second one adds what it lacks."""
-    pins, partner = _plan_pins(catalog, stack, needs[stack.build], toolkit), stack.image.partner
+    """Return the pins for a stack of one framework or two.
+
+    The first framework decides each release that it has a say in. A second one adds what the first lacks.
+    """
+    first_needs = needs[stack.build]
+    pins = _pins_of_build(catalog, stack, first_needs, toolkit)
+    partner = stack.image.partner
     if partner is None or not partner.framework.uses_cuda:
         return pins
     major = stack.cuda.version[0]
-    decided = {
-        project_of(name, major) for name, need in needs[stack.build].items() if need.hard or is_exact(need.specifier)
-    }
-    for project, pin in _plan_pins(catalog, stack._replace(build=partner), needs[partner], toolkit).required.items():
-        own = pins.required.get(project) or pins.constraints.pop(project, "")
-        if project not in pins.overrides:
-            newest = max(own, pin, key=lambda it: lower_bound(it) or ())
-            pins.required[project] = own if project in decided else newest
+    decided = {project_of(component, major) for component, need in first_needs.items() if _is_binding(need)}
+    partner_pins = _pins_of_build(catalog, stack._replace(build=partner), needs[partner], toolkit)
+    for project, partner_pin in partner_pins.required.items():
+        first_pin = pins.required.get(project) or pins.constraints.pop(project, "")
+        if project in pins.overrides:
+            continue
+        if project in decided:
+            pins.required[project] = first_pin
+        else:
+            pins.required[project] = max(first_pin, partner_pin, key=lambda pin: lower_bound(pin) or ())
     return pins
 
 
-def _plan_pins(catalog: Catalog, stack: Stack, needs: Mapping[str, Need], toolkit: Toolkit | None) -> Pins:
+def _pins_of_build(catalog: Catalog, stack: Stack, needs: Mapping[str, Need], toolkit: Toolkit | None) -> Pins:
+    """Return the pins for `stack.build` alone."""
     pins = Pins()
     if stack.build.bundled and not needs:
         return pins
-    framework, major = stack.build.framework, stack.cuda.version[0]
-    # A framework that installs CUDA itself gets nothing added: it would not load the rest.
-    wanted = (
-        {*needs} if any(need.hard for need in needs.values()) else {*needs, *framework.libraries, *framework.components}
-    )
-    if stack.image.devel:  # for their headers
-        wanted |= {"cuda-runtime", "cublas"}
-    versions = {**stack.cuda.companions, **(toolkit.components if toolkit else {})}
+    major = stack.cuda.version[0]
+    wanted = _wanted_components(stack, needs)
+    versions = dict(stack.cuda.companions)
     if toolkit:
-        versions[TOOLKIT] = toolkit.version
-    native = _is_native(stack, needs, toolkit)
-    for name in sorted({*wanted, *versions}):
-        need, project = needs.get(name), project_of(name, major)
-        if name == "cudnn":
+        versions |= {**toolkit.components, TOOLKIT: toolkit.version}
+    pins_cells_cuda = _pins_cells_cuda(stack, needs, toolkit)
+
+    for component in sorted({*wanted, *versions}):
+        need = needs.get(component)
+        if component == "cudnn":
             pin = _cudnn_pin(stack, need)
-        elif need and (need.hard or is_exact(need.specifier)) and (native or name in SEPARATE):
+        elif need and _is_binding(need) and (pins_cells_cuda or component in SEPARATE):
             pin = need.specifier
-        elif name in versions:
-            pin = f"=={_no_older(catalog, name, major, versions[name], need)}"
+        elif component in versions:
+            pin = f"=={_raised_to_need(catalog, component, major, versions[component], need)}"
         else:
             pin = need.specifier if need else ""
-        if need and need.hard and pin != need.specifier and not _within(pin, need):
+
+        project = project_of(component, major)
+        comes_with_framework = need is not None and need.hard
+        is_published = toolkit is None or component in versions or component in SEPARATE
+        if need and comes_with_framework and pin != need.specifier and not _satisfies(pin, need):
             pins.overrides[project] = pin
-        elif (
-            name in wanted
-            and name != TOOLKIT
-            and not (need and need.hard)
-            and (toolkit is None or name in versions or name in SEPARATE)
-        ):
+        elif component in wanted and component != TOOLKIT and is_published and not comes_with_framework:
             pins.required[project] = pin
         elif pin:
             pins.constraints[project] = pin
     return pins
 
 
-def _is_native(stack: Stack, needs: Mapping[str, Need], toolkit: Toolkit | None) -> bool:
-    """Whether the framework's own pins already are the cell's CUDA."""
+def _is_binding(need: Need) -> bool:
+    """Tell whether a framework insists on a need, by always installing it or by naming one release."""
+    return need.hard or is_exact(need.specifier)
+
+
+def _wanted_components(stack: Stack, needs: Mapping[str, Need]) -> set[str]:
+    """Return the components that the image should hold for `stack.build`."""
+    wanted = set(needs)
+    # A framework that installs CUDA itself gets nothing added: it would not load the rest.
+    if not any(need.hard for need in needs.values()):
+        wanted.update(stack.build.framework.libraries, stack.build.framework.components)
+    if stack.image.devel:  # A devel image needs their headers.
+        wanted |= {"cuda-runtime", "cublas"}
+    return wanted
+
+
+def _pins_cells_cuda(stack: Stack, needs: Mapping[str, Need], toolkit: Toolkit | None) -> bool:
+    """Tell whether the framework's own pins already are the cell's CUDA."""
     anchor = TOOLKIT if TOOLKIT in needs else "cuda-runtime"
     if anchor not in needs or not is_exact(needs[anchor].specifier):
         return False
@@ -114,28 +144,38 @@ def _is_native(stack: Stack, needs: Mapping[str, Need], toolkit: Toolkit | None)
         return False
     if len(stack.cuda.version) == 2 or toolkit is None:
         return True
+    # The cell names one update of the minor, so the pins have to agree with that update.
     versions = {**toolkit.components, TOOLKIT: toolkit.version}
-    return all(_within(f"=={versions[name]}", needs[name]) for name in (anchor, "cublas") if name in needs)
+    compared = [component for component in (anchor, "cublas") if component in needs]
+    return all(_satisfies(versions[component], needs[component]) for component in compared)
 
 
 def _cudnn_pin(stack: Stack, need: Need | None) -> str:
-    cudnn = stack.cudnn
-    if cudnn is None:
+    """Return the specifier for the cell's cuDNN. A cell without one leaves it to the framework."""
+    if stack.cudnn is None:
         return need.specifier if need else ""
-    return f"=={dotted(cudnn.version)}" + ("" if len(cudnn.version) == 4 else ".*")
+    pin = f"=={dotted(stack.cudnn.version)}"
+    return pin if len(stack.cudnn.version) == _FULL_CUDNN_PARTS else f"{pin}.*"
 
 
-def _within(pin: str, need: Need) -> bool:
+def _satisfies(pin: str, need: Need) -> bool:
+    """Tell whether a version, given bare or as a pin, is one that a need allows."""
     return Version(pin.removeprefix("==").removesuffix(".*")) in SpecifierSet(need.specifier)
 
 
-def _no_older(catalog: Catalog, name: str, major: int, version: str, need: Need | None) -> str:
-    """JAX on CUDA 12.1 needs the ptxas of 12.6: take the first release that a framework's range lets in."""
-    if need is None or is_exact(need.specifier) or _within(version, need):
+def _raised_to_need(catalog: Catalog, component: str, major: int, version: str, need: Need | None) -> str:
+    """Return a component's version, or the first later one that the framework's range allows if it is too old.
+
+    JAX on CUDA 12.1, for example, needs the ptxas of 12.6.
+    """
+    if need is None or is_exact(need.specifier) or _satisfies(version, need):
         return version
-    known: Iterable[str] = catalog.library_versions(project_of(name, major)) or (
-        parts[name] for text, parts in catalog.toolkits.items() if ver(text)[0] == major and name in parts
-    )
-    later = [it for it in known if Version(it) > Version(version) and _within(it, need)]
-    # The runtime is what makes the cell's CUDA, so it is never raised.
-    return min(later, key=Version) if later and name != "cuda-runtime" else version
+    if component == "cuda-runtime":  # The runtime is what makes the cell's CUDA, so it is never raised.
+        return version
+    known = catalog.library_versions(project_of(component, major)) or [
+        components[component]
+        for update, components in catalog.toolkits.items()
+        if ver(update)[0] == major and component in components
+    ]
+    later = [other for other in known if Version(other) > Version(version) and _satisfies(other, need)]
+    return min(later, key=Version, default=version)

@@ -1,4 +1,7 @@
-"""Rules on what a recipe's releases allow, on compilers, and on the stack that an nvidia/cuda base brings."""
+"""Rules on what a recipe's releases allow, on compilers, and on the stack that an nvidia/cuda base brings.
+
+The docstring of a rule is shown to users, and the names of its parameters matter: see `rules`.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +10,15 @@ from envbuild.catalog.model import Build, Cuda, Cudnn
 from envbuild.catalog.recipe import Limit
 from envbuild.solver.image import ImageSettings
 from envbuild.solver.model import Target
-from envbuild.solver.rules import Problem, rule, weakly
+from envbuild.solver.rules import Problem, rejection_level, rule
 from envbuild.solver.supply import FIRST_NVCC, nvidia_base
 from envbuild.util.versions import Ver, dotted, driver_text, older, ver
 
-_TAG = "the base's tag"
+_TAG_SOURCE = "the base's tag"
 
 
 def _outside(build: Build, title: str, limit: Limit | None, version: Ver) -> Problem | None:
+    """Return a problem if a version is outside a recipe's limit. `title` says what it is a version of."""
     if limit is None or version in limit:
         return None
     return Problem(f"{build} needs {title} {limit.text}, not {dotted(version[:3])}", build.source("metadata"))
@@ -44,18 +48,20 @@ def recipe_gpu(_: Catalog, build: Build, target: Target) -> Problem | None:
     if not (build.limits and target.gpu):
         return None
     problem = _outside(build, "compute capability", build.limits.gpu, target.gpu.capability)
-    return problem and problem._replace(level=weakly(target.gpu.weak))
+    return problem._replace(level=rejection_level(target.gpu.weak)) if problem else None
 
 
 @rule("recipe-axis", "framework")
 def recipe_axis(_: Catalog, build: Build, python: Ver, image: ImageSettings) -> Problem | None:
     """The cell has each extra axis that a recipe's release names, with a value that it allows."""
-    for name, conditions in build.limits.axes.items() if build.limits else ():
+    if build.limits is None:
+        return None
+    for name, conditions in build.limits.axes.items():
         value = image.axis_values.get(name)
         if not any(condition.takes(value) for condition in conditions):
             wanted = " or ".join(condition.text for condition in conditions)
-            has = f"not {value}" if value else f"and the cell has no axes.{name}"
-            return Problem(f"{build} needs {name} {wanted}, {has}", build.source("metadata"), axis=name)
+            actual = f"not {value}" if value else f"and the cell has no axes.{name}"
+            return Problem(f"{build} needs {name} {wanted}, {actual}", build.source("metadata"), axis=name)
     return None
 
 
@@ -81,12 +87,13 @@ def cuda_gcc(catalog: Catalog, build: Build, cuda: Cuda, cudnn: Cudnn | None, im
 @rule("base-cuda", "base")
 def base_cuda(_: Catalog, build: Build, cuda: Cuda, cudnn: Cudnn | None, image: ImageSettings) -> Problem | None:
     """An nvidia/cuda base has the cell's CUDA and cuDNN."""
-    if not (base := nvidia_base(image.base)):
+    base = nvidia_base(image.base)
+    if base is None:
         return None
     if base.cuda != cuda.version[:2]:
-        return Problem(f"{image.base} brings CUDA {dotted(base.cuda)}, and the cell has {cuda}", _TAG)
+        return Problem(f"{image.base} brings CUDA {dotted(base.cuda)}, and the cell has {cuda}", _TAG_SOURCE)
     if base.cudnn and cudnn and base.cudnn != cudnn.version[:1]:
-        return Problem(f"{image.base} brings cuDNN {dotted(base.cudnn)}, and the cell has {cudnn}", _TAG)
+        return Problem(f"{image.base} brings cuDNN {dotted(base.cudnn)}, and the cell has {cudnn}", _TAG_SOURCE)
     return None
 
 
@@ -94,8 +101,11 @@ def base_cuda(_: Catalog, build: Build, cuda: Cuda, cudnn: Cudnn | None, image: 
 def base_driver(catalog: Catalog, image: ImageSettings, target: Target) -> Problem | None:
     """Warns of a driver that an nvidia/cuda base may refuse, although its libraries would run."""
     base = nvidia_base(image.base)
-    own = catalog.cuda(base.cuda).driver if base else None
-    if not (own and target.driver and older(target.driver, own[:1])):
+    wanted_driver = catalog.cuda(base.cuda).driver if base else None
+    if not (wanted_driver and target.driver):
         return None
-    message = f"{image.base} asks for driver {own[0]}, and may refuse to start on {driver_text(target.driver)}"
+    branch = wanted_driver[0]
+    if not older(target.driver, (branch,)):
+        return None
+    message = f"{image.base} asks for driver {branch}, and may refuse to start on {driver_text(target.driver)}"
     return Problem(message, "NVIDIA_REQUIRE_CUDA in the nvidia/cuda images", "warn")

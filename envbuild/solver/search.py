@@ -1,4 +1,8 @@
-"""KeyedLock one request into a cell: the first stack that no rule rejects, or the reasons why there is none."""
+"""Turns one request into a cell: the best stack that no rule rejects, or the reasons why there is none.
+
+This code runs for every cell of a matrix, and there may be a million. Each call or allocation that is added to
+`Solver.solve` or below it shows in benchmarks/solver.py.
+"""
 
 from __future__ import annotations
 
@@ -22,10 +26,12 @@ from envbuild.solver.selector import MACHINE_AXES, DataRule
 from envbuild.solver.spec import FrameworkSpec
 from envbuild.util.versions import Ver, dotted, starts_with
 
+# The search's nested loops, from the outermost. Each depth is also that part's place in a Stack and in FIELDS.
 BUILD: Final = 0
 CUDA: Final = 1
 CUDNN: Final = 2
 PYTHON: Final = 3
+_DEPTHS = (BUILD, CUDA, CUDNN, PYTHON)
 
 
 @dataclass(frozen=True)
@@ -43,31 +49,36 @@ class Context:
 
 
 class _Trial(NamedTuple):
+    """A stack that was tried, and what the rules said of it."""
+
     stack: Stack
-    found: tuple[Reason, ...]
-    rejections: list[Reason]
+    reasons: tuple[Reason, ...]  # of every level
+    rejections: list[Reason]  # those of them that reject it
 
 
 class Solver:
+    """Solves requests against one catalog and context. It caches what the rules say, so keep it for a whole matrix."""
+
     def __init__(self, catalog: Catalog, context: Context, options: AxisCandidates | None = None) -> None:
-        names = [rule.name for rule in all_rules(context.rules)]
-        for name in sorted(context.ignored - set(names)):
-            raise InputError(f"there is no rule {name!r}{did_you_mean(name, names)}", hint="envbuild catalog rules")
-        self.catalog, self.context = catalog, context
+        _check_ignored_rules(context)
+        self.catalog = catalog
+        self.context = context
         self.options = options or AxisCandidates(catalog, context.pypi_only)
         self.judge = RuleSet(catalog, context.rules, context.ignored, context.for_images)
         self._images = SettingsByStack(context.image, context.overrides, context.axes)
 
     def solve(self, request: Request) -> Cell:
+        """Return the cell for a request. Where there are targets, it is allowed if it serves at least one."""
         builds = self.options.builds(request.spec, request.cuda)
         if not builds:
             return Cell(request, None, (self._no_release(request.spec),))
         if request.spec.partner and not self.options.partners(request.spec.partner, ()):
             return Cell(request, None, (self._no_release(request.spec.partner, pypi_only=True),))
+
         targets = self.context.targets
         misses: list[_Trial] = []
         best = self._search(request, builds, targets, misses)
-        if best is None and len(targets) > 1 and not _hopeless(request, misses):
+        if best is None and len(targets) > 1 and not _is_hopeless(request, misses):
             # No stack serves them all: take in as many as can be served together, in the order given.
             misses.clear()
             served: list[Target] = []
@@ -75,76 +86,96 @@ class Solver:
                 if trial := self._search(request, builds, [*served, target], misses):
                     best = trial
                     served.append(target)
-        odd = bool(request.spec.variant) and self._is_odd(request, (best or misses[0]).stack)
+
+        odd_build = self._is_odd_build(request, (best or misses[0]).stack) if request.spec.variant else False
         if best is None:
             if len(misses) == 1:
-                return Cell(request, misses[0].stack, tuple(dict.fromkeys(misses[0].rejections)), odd_build=odd)
-            nearest = min(misses, key=lambda miss: (bool(_weight(miss)[0]), len(miss.rejections)))
-            return Cell(request, nearest.stack, _explain(nearest, misses, len(targets) > 1), odd_build=odd)
+                return Cell(request, misses[0].stack, tuple(dict.fromkeys(misses[0].rejections)), odd_build=odd_build)
+            nearest = min(misses, key=_distance_from_passing)
+            reasons = _explain(nearest, misses, several_targets=len(targets) > 1)
+            return Cell(request, nearest.stack, reasons, odd_build=odd_build)
         if not targets:
-            return Cell(request, best.stack, (), best.found, (), (), odd)
-        return self._with_targets(request, best.stack, odd)
+            return Cell(request, best.stack, (), best.reasons, (), (), odd_build)
+        return self._cell_with_targets(request, best.stack, odd_build)
 
     def architectures(self, stack: Stack) -> list[Ver]:
-        """The compute capabilities on which no rule rejects this stack."""
-        targets = {
-            it: Target(Gpu("sm_{}{}".format(*it), (it[0], it[1]), "")) for it in sorted(self.catalog.capabilities)
-        }
-        found = {capability: self.judge.machine(stack, target) for capability, target in targets.items()}
-        return [capability for capability, reasons in found.items() if all(it.level != "reject" for it in reasons)]
+        """List the compute capabilities on which no rule rejects this stack."""
+        allowed: list[Ver] = []
+        for major, minor in sorted(self.catalog.capabilities):
+            gpu = Gpu(f"sm_{major}{minor}", (major, minor), source="")
+            if all(reason.level != "reject" for reason in self.judge.machine(stack, Target(gpu))):
+                allowed.append(gpu.capability)
+        return allowed
 
-    def _with_targets(self, request: Request, stack: Stack, odd: bool) -> Cell:
-        warnings, serves, unserved = self.judge.stack(stack), [], []
+    def _cell_with_targets(self, request: Request, stack: Stack, odd_build: bool) -> Cell:
+        """Return the allowed cell of a stack, with the targets sorted into those that it serves and the rest."""
+        warnings = self.judge.stack(stack)
+        serves = []
+        unserved = []
         for target in self.context.targets:
-            found = self.judge.machine(stack, target)
-            if found and (rejections := tuple(reason for reason in found if reason.level == "reject")):
+            reasons = self.judge.machine(stack, target)
+            rejections = tuple(reason for reason in reasons if reason.level == "reject") if reasons else ()
+            if rejections:
                 unserved.append((target, rejections))
             else:
                 serves.append(target)
-                warnings += found
-        return Cell(request, stack, (), tuple(dict.fromkeys(warnings)), tuple(serves), tuple(unserved), odd)
+                warnings += reasons
+        return Cell(request, stack, (), tuple(dict.fromkeys(warnings)), tuple(serves), tuple(unserved), odd_build)
 
     def _search(
         self, request: Request, builds: Sequence[Build], targets: Sequence[Target], misses: list[_Trial]
     ) -> _Trial | None:
-        """The first release that works beyond doubt, with the axes that draw the fewest warnings on it."""
-        doubted = None
+        """Return the first release that works beyond doubt, with the axes that draw the fewest warnings on it.
+
+        Failing that, return the release with the fewest doubts, or None. Rejected trials are appended to `misses`.
+        """
+        least_doubted = None
         # A release's builds compete with each other, so that the one that suits the driver wins.
-        for release in (group for _, group in groupby(builds, lambda build: build.version)):
+        for _, release_builds in groupby(builds, lambda build: build.version):
             best = None
-            for trial in (trial for build in release for trial in self._trials(request, build, targets)):
-                if trial.rejections:
-                    misses.append(trial)
-                elif not trial.found:
-                    return trial
-                elif best is None or _weight(trial) < _weight(best):
-                    best = trial
-            if best and not _weight(best)[0]:
+            for build in release_builds:
+                for trial in self._trials(request, build, targets):
+                    if trial.rejections:
+                        misses.append(trial)
+                    elif not trial.reasons:
+                        return trial
+                    elif best is None or _doubts_then_warnings(trial) < _doubts_then_warnings(best):
+                        best = trial
+            if best is None:
+                continue
+            if not _doubts(best):
                 return best
-            if best and (doubted is None or _weight(best)[0] < _weight(doubted)[0]):
-                doubted = best
-        return doubted
+            if least_doubted is None or _doubts(best) < _doubts(least_doubted):
+                least_doubted = best
+        return least_doubted
 
     def _trials(self, request: Request, build: Build, targets: Sequence[Target]) -> Iterator[_Trial]:
-        """Each stack of a build in turn, less those that would only repeat the last one's objections."""
-        options, partner = self.options, request.spec.partner
+        """Try each stack of a build in turn, skipping those that would only repeat the last one's objections.
+
+        The caller must stop at a trial that draws no reason at all.
+        """
+        options = self.options
+        partner = request.spec.partner
         pythons = options.pythons(build, request.python)
         cudas = options.cudas(build, request.cuda, bool(partner))
         for cuda in cudas:
             cudnns = options.cudnns(build, cuda.version[0] if cuda.version else 0, request.cudnn)
             for cudnn in cudnns:
                 for python in pythons:
+                    parts = (build, cuda, cudnn, python)
                     if partner:
-                        tried = self._with_partners(request, (build, cuda, cudnn, python), targets)
+                        tried = self._trials_with_partners(request, parts, targets)
                         yield min(tried, key=lambda trial: len(trial.rejections))
                     else:
-                        tried = [self._trial((build, cuda, cudnn, python), request, None, targets)]
+                        tried = [self._trial(parts, request, None, targets)]
                         yield tried[0]
                     if len(cudas) == len(cudnns) == len(pythons) == 1:
                         return
-                    free = (True, len(request.cuda) < 2, len(cudnns) > 1, len(pythons) > 1)
-                    depth = max(self._depth_of(trial, free) for trial in tried)
-                    depth = max(depth, CUDA) if partner else depth  # another CUDA takes another build of the partner
+                    # Leave each loop whose next value can't change what the rules said.
+                    can_change = (True, len(request.cuda) < 2, len(cudnns) > 1, len(pythons) > 1)
+                    depth = max(self._depth_to_resume(trial, can_change) for trial in tried)
+                    if partner:  # Another CUDA takes another build of the partner.
+                        depth = max(depth, CUDA)
                     if depth < PYTHON:
                         break
                 if depth < CUDNN:
@@ -153,44 +184,63 @@ class Solver:
                 break
 
     def _trial(self, parts: Parts, request: Request, partner: Build | None, targets: Sequence[Target]) -> _Trial:
+        """Apply every rule to one stack, on all of these targets."""
         stack = Stack(*parts, self._images.of(parts, request.axes, partner))
-        found = self.judge.stack(stack)
+        reasons = self.judge.stack(stack)
         for target in targets:
-            found += self.judge.machine(stack, target)
-        return _Trial(stack, found, [reason for reason in found if reason.level == "reject"] if found else [])
+            reasons += self.judge.machine(stack, target)
+        rejections = [reason for reason in reasons if reason.level == "reject"] if reasons else []
+        return _Trial(stack, reasons, rejections)
 
-    def _with_partners(self, request: Request, parts: Parts, targets: Sequence[Target]) -> list[_Trial]:
-        """The first that passes. Otherwise all that were tried, which is one if the first framework fails alone."""
-        spec, tried = request.spec.partner, []
+    def _trials_with_partners(self, request: Request, parts: Parts, targets: Sequence[Target]) -> list[_Trial]:
+        """Try the builds of the second framework, and return a list of only the first trial that passes.
+
+        If none passes, return all that were tried. That is only one if the first framework fails on its own.
+        """
+        spec = request.spec.partner
         assert spec
-        hopeless = self._trial(parts, request, None, targets).rejections
+        fails_alone = bool(self._trial(parts, request, None, targets).rejections)
         # Where this CUDA has no build of it, any other draws the rule that says so.
-        for partner in self.options.partners(spec, parts[CUDA].version) or self.options.partners(spec, ()):
-            tried.append(self._trial(parts, request, partner, targets))
-            if hopeless or not tried[-1].rejections:
-                return tried[-1:]
+        partners = self.options.partners(spec, parts[CUDA].version) or self.options.partners(spec, ())
+        tried = []
+        for partner in partners:
+            trial = self._trial(parts, request, partner, targets)
+            if fails_alone or not trial.rejections:
+                return [trial]
+            tried.append(trial)
         return tried
 
-    def _depth_of(self, trial: _Trial, free: tuple[bool, ...]) -> int:
-        depths = [self._depth(reason.rule, free) for reason in trial.rejections or trial.found]
+    def _depth_to_resume(self, trial: _Trial, can_change: tuple[bool, ...]) -> int:
+        """Return the innermost loop whose next value could improve on a trial.
+
+        Every rejection has to go, so the outermost of them decides. Any one warning is worth losing.
+        """
+        depths = [self._depth_of_rule(reason.rule, can_change) for reason in trial.rejections or trial.reasons]
         return min(depths) if trial.rejections else max(depths)
 
-    def _depth(self, rule: str, free: tuple[bool, ...]) -> int:
-        """The innermost axis whose next value could change what this rule says."""
+    def _depth_of_rule(self, rule: str, can_change: tuple[bool, ...]) -> int:
+        """Return the innermost loop whose next value could change what a rule says."""
         reads = self.judge.reads[rule]
-        everything = "image" in reads and self._images.vary
-        return max(place for place in range(4) if free[place] and (not place or everything or FIELDS[place] in reads))
+        reads_every_axis = "image" in reads and self._images.can_vary
+        return max(
+            depth
+            for depth in _DEPTHS
+            if can_change[depth] and (depth == BUILD or reads_every_axis or FIELDS[depth] in reads)
+        )
 
-    def _is_odd(self, request: Request, stack: Stack) -> bool:
-        plain = FrameworkSpec(request.spec.framework).pinned(stack.build.version)
-        usual = self.options.builds(plain, stack.cuda.version)
+    def _is_odd_build(self, request: Request, stack: Stack) -> bool:
+        """Tell whether a request names another build than the one that its release and CUDA would get anyway."""
+        without_variant = FrameworkSpec(request.spec.framework).pinned(stack.build.version)
+        usual = self.options.builds(without_variant, stack.cuda.version)
         return not usual or not starts_with(usual[0].cuda, request.spec.variant)
 
     def _no_release(self, spec: FrameworkSpec, pypi_only: bool = False) -> Reason:
+        """Return the reason for rejecting a spec that no build matches. It says what there is instead."""
         builds = self.catalog.builds(spec.framework.name)
         matching = [build for build in builds if spec.versions.contains(build.version)]
         if recipe := spec.framework.recipe:
-            message = f"no release matches {spec}; its recipe has {', '.join(it.version for it in recipe.releases)}"
+            releases = ", ".join(release.version for release in recipe.releases)
+            message = f"no release matches {spec}; its recipe has {releases}"
             return Reason("framework-release", "framework", message, recipe.path.name)
         if matching:
             cudas = ", ".join(map(dotted, sorted({build.cuda for build in matching})))
@@ -201,21 +251,43 @@ class Solver:
         return Reason("framework-release", "framework", message, "envbuild's catalog")
 
 
-def _hopeless(request: Request, misses: Sequence[_Trial]) -> bool:
-    """Whether no axis is left to choose, and every build is rejected on any machine."""
-    fixed = min(len(request.cuda), len(request.cudnn), len(request.python)) >= 2
-    return fixed and all(any(reason.axis not in MACHINE_AXES for reason in miss.rejections) for miss in misses)
+def _check_ignored_rules(context: Context) -> None:
+    """Raise InputError if a rule that is to be ignored doesn't exist."""
+    names = [rule.name for rule in all_rules(context.rules)]
+    if unknown := context.ignored - set(names):
+        name = min(unknown)
+        raise InputError(f"there is no rule {name!r}{did_you_mean(name, names)}", hint="envbuild catalog rules")
 
 
-def _weight(trial: _Trial) -> tuple[int, int]:
-    return sum(reason.level == "doubt" for reason in trial.found), len(trial.found)
+def _is_hopeless(request: Request, misses: Sequence[_Trial]) -> bool:
+    """Tell whether no axis is left to choose, and every build is rejected whatever the machine."""
+    if min(len(request.cuda), len(request.cudnn), len(request.python)) < 2:
+        return False
+    return all(any(reason.axis not in MACHINE_AXES for reason in miss.rejections) for miss in misses)
+
+
+def _doubts(trial: _Trial) -> int:
+    """Count the reasons that would reject a trial if their facts were firm."""
+    return sum(reason.level == "doubt" for reason in trial.reasons)
+
+
+def _doubts_then_warnings(trial: _Trial) -> tuple[int, int]:
+    """Return a sort key for allowed trials. The least is the best."""
+    return _doubts(trial), len(trial.reasons)
+
+
+def _distance_from_passing(miss: _Trial) -> tuple[bool, int]:
+    """Return a sort key for rejected trials. The least is the nearest miss."""
+    return _doubts(miss) > 0, len(miss.rejections)
 
 
 def _explain(nearest: _Trial, misses: Sequence[_Trial], several_targets: bool) -> tuple[Reason, ...]:
-    """The nearest miss's reasons, and one more for every stack that those rules alone would let through."""
+    """Return the nearest miss's rejections, and those of every other stack that the cited rules would let through."""
     reasons = dict.fromkeys(nearest.rejections)
-    if several_targets:
-        reasons |= dict.fromkeys(reason for miss in misses if miss.stack == nearest.stack for reason in miss.rejections)
+    if several_targets:  # The same stack was tried for each target, and each had its own objections.
+        for miss in misses:
+            if miss.stack == nearest.stack:
+                reasons |= dict.fromkeys(miss.rejections)
     cited = {reason.rule for reason in reasons}
     for miss in misses:
         if cited.isdisjoint(reason.rule for reason in miss.rejections):

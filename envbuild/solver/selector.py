@@ -1,4 +1,4 @@
-"""The conditions of an exclude, an override or a rule that is written as data."""
+"""Parses and tests the conditions of an exclude, an override or a rule that is written as data."""
 
 from __future__ import annotations
 
@@ -15,13 +15,16 @@ from envbuild.solver.model import Cell, Level, Target
 from envbuild.solver.spec import FrameworkSpec, parse_framework
 from envbuild.util.versions import Range, Ver, starts_with, ver
 
-AXES = ("framework", "cuda", "cudnn", "python")
+_VERSION_AXES = ("cuda", "cudnn", "python")
+AXES = ("framework", *_VERSION_AXES)
 MACHINE_AXES = ("gpu", "driver")
+_CAPABILITY_CHARACTERS = frozenset("0123456789.<>=!, ")
+_HIGHEST_CAPABILITY_MAJOR = 20  # a greater number is a model, such as 4090
 
 
 @dataclass(frozen=True, eq=False)
 class Selector:
-    """Every key that is given must match, and a key matches if any of its values does."""
+    """A condition on cells and machines. Every key that is given must match, and does if any of its values does."""
 
     framework: tuple[FrameworkSpec, ...] = ()
     cuda: tuple[Range, ...] = ()
@@ -33,25 +36,32 @@ class Selector:
 
     @classmethod
     def parse(cls, row: Mapping[str, Any], gpus: Sequence[Gpu] = (), recipes: Sequence[Framework] = ()) -> Selector:
+        """Read a selector from a TOML table. `gpus` and `recipes` are the user's own, which it may name."""
+
         def values(key: str) -> list[str]:
             value = row.get(key) or []
             return [value] if isinstance(value, str) else list(value)
 
-        ranges = {
-            key: tuple(Range.parse(key, text) for text in values(key)) for key in ("cuda", "cudnn", "python", "driver")
-        }
+        def ranges(key: str) -> tuple[Range, ...]:
+            return tuple(Range.parse(key, text) for text in values(key))
+
         return cls(
+            cuda=ranges("cuda"),
+            cudnn=ranges("cudnn"),
+            python=ranges("python"),
+            driver=ranges("driver"),
             framework=tuple(parse_framework(text, recipes) for text in values("framework")),
             axes={name: tuple(map(AxisCondition.parse, texts)) for name, texts in (row.get("axes") or {}).items()},
             gpu=tuple(parse_gpu_condition(text, gpus) for text in values("gpu")),
-            **ranges,
         )
 
     @property
     def keys(self) -> list[str]:
+        """List the keys that are given: those of the stack, then the extra axes, then those of the machine."""
         return [key for key in (*AXES, *self.axes, *MACHINE_AXES) if key in self.axes or getattr(self, key)]
 
     def takes_release(self, name: str, version: Version | None, build_cuda: Ver) -> bool:
+        """Tell whether the `framework` key matches a release, in its build for `build_cuda`."""
         return not self.framework or any(
             spec.framework.name == name
             and starts_with(build_cuda, spec.variant)
@@ -60,66 +70,91 @@ class Selector:
         )
 
     def takes_build(self, build: Build | None) -> bool:
+        """Tell whether there is a build, and the `framework` key matches it."""
         return build is not None and self.takes_release(build.framework.name, build.version, build.cuda)
 
     def takes_axes(self, values: Mapping[str, str | None]) -> bool:
-        return all(any(it.takes(values.get(name)) for it in conditions) for name, conditions in self.axes.items())
+        """Tell whether the conditions on extra axes match these values."""
+        for name, conditions in self.axes.items():
+            if not any(condition.takes(values.get(name)) for condition in conditions):
+                return False
+        return True
 
     def takes_name(self, name: str) -> bool:
-        """For a framework of which nothing more is known."""
+        """Tell whether the `framework` key matches a framework of which only the name is known."""
         return not self.framework or any(spec.framework.name == name for spec in self.framework)
 
     def takes(self, axis: str, version: Ver | None) -> bool:
+        """Tell whether the key for CUDA, cuDNN, Python or the driver matches. A given key never matches no version."""
         ranges: tuple[Range, ...] = getattr(self, axis)
-        return not ranges or any(version and version in each for each in ranges)
+        return not ranges or any(version and version in allowed for allowed in ranges)
 
     def takes_built(self, name: str, version: Version, cuda: Ver, cudnn: Ver | None, python: Ver) -> bool:
-        """For an image that is known by its versions alone."""
-        axes = {"cuda": cuda, "cudnn": cudnn, "python": python}
-        return self.takes_release(name, version, cuda) and all(map(self.takes, axes, axes.values()))
+        """Tell whether the selector matches an image that is known by its versions alone."""
+        return (
+            self.takes_release(name, version, cuda)
+            and self.takes("cuda", cuda)
+            and self.takes("cudnn", cudnn)
+            and self.takes("python", python)
+        )
 
     def takes_machine(self, target: Target) -> bool:
+        """Tell whether the `gpu` and `driver` keys match a target."""
         gpu = target.gpu
-        if self.gpu and not (gpu and any(_same_gpu(gpu, each) for each in self.gpu)):
+        if self.gpu and not (gpu and any(_gpu_matches(gpu, condition) for condition in self.gpu)):
             return False
         return self.takes("driver", target.driver)
 
     def test(self, field: str) -> Callable[[Any], bool]:
-        """The condition on one field of a Stack, or on the target."""
+        """Return a function that tests one field of a Stack, or the target."""
         if field == "build":
             return self.takes_build
         if field == "image":
             return lambda image: self.takes_axes(image.axis_values)
         if field == "target":
             return self.takes_machine
+        # A Cuda or a Cudnn has a version. A Python is one itself.
         return lambda value: self.takes(field, getattr(value, "version", value))
 
     def takes_cell(self, cell: Cell) -> bool:
-        version = cell.stack.build.version if cell.stack and cell.version else None
-        first = self.takes_release(cell.framework, version, cell.stack.build.cuda if cell.stack else ())
-        if not (first or (cell.stack and self.takes_build(cell.stack.image.partner))):
+        """Tell whether the selector matches a cell, by either of its frameworks. The machine's keys are not tested."""
+        stack = cell.stack
+        version = stack.build.version if stack and cell.version else None
+        takes_first = self.takes_release(cell.framework, version, stack.build.cuda if stack else ())
+        if not (takes_first or (stack and self.takes_build(stack.image.partner))):
             return False
         if self.axes and not self.takes_axes(cell.axes):
             return False
-        texts = {axis: getattr(cell, axis) for axis in AXES[1:] if getattr(self, axis)}
-        return all(self.takes(axis, ver(text) if text else None) for axis, text in texts.items())
+        for axis in _VERSION_AXES:
+            if getattr(self, axis):
+                shown = getattr(cell, axis)
+                if not self.takes(axis, ver(shown) if shown else None):
+                    return False
+        return True
 
 
 def parse_gpu_condition(text: str, gpus: Sequence[Gpu]) -> Range | Gpu:
-    """Compute capabilities (`8.6`, `<7.5`, `12`), or one model."""
-    if set(text) <= set("0123456789.<>=!, ") and not (text.strip().isdigit() and int(text) > 20):
-        return Range.parse("capability", text)
+    """Read a range of compute capabilities (`8.6`, `<7.5`, `12`), or the name of one GPU."""
+    if set(text) <= _CAPABILITY_CHARACTERS:
+        is_model_number = text.strip().isdigit() and int(text) > _HIGHEST_CAPABILITY_MAJOR
+        if not is_model_number:
+            return Range.parse("capability", text)
     return find_gpu(text, gpus)
 
 
-def _same_gpu(gpu: Gpu, condition: Range | Gpu) -> bool:
+def _gpu_matches(gpu: Gpu, condition: Range | Gpu) -> bool:
+    """Tell whether a GPU is in a range of capabilities, has a bare capability such as sm_80, or is a named model."""
     if isinstance(condition, Range):
         return gpu.capability in condition
-    return gpu.capability == condition.capability if condition.name.startswith("sm_") else gpu.name == condition.name
+    if condition.is_bare_capability:
+        return gpu.capability == condition.capability
+    return gpu.name == condition.name
 
 
 @dataclass(frozen=True)
 class DataRule:
+    """A rule that is written in TOML. It objects, with its message, to whatever its selector matches."""
+
     name: str
     when: Selector
     message: str
@@ -129,5 +164,12 @@ class DataRule:
 
     @classmethod
     def parse(cls, row: Mapping[str, Any], gpus: Sequence[Gpu] = (), recipes: Sequence[Framework] = ()) -> DataRule:
-        level, images_only = row.get("level", "reject"), row.get("images-only", False)
-        return cls(row["name"], Selector.parse(row, gpus, recipes), row["message"], row["source"], level, images_only)
+        """Read a rule from a TOML table, which holds the selector's keys too."""
+        return cls(
+            name=row["name"],
+            when=Selector.parse(row, gpus, recipes),
+            message=row["message"],
+            source=row["source"],
+            level=row.get("level", "reject"),
+            images_only=row.get("images-only", False),
+        )

@@ -1,4 +1,7 @@
-"""Rules on whether a framework, CUDA, cuDNN, Python, base and packages fit each other."""
+"""Rules on whether a framework, CUDA, cuDNN, Python, base and packages fit each other.
+
+The docstring of a rule is shown to users, and the names of its parameters matter: see `rules`.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from envbuild.catalog import Catalog, data_file, frameworks
 from envbuild.catalog.model import Build, Cuda, Cudnn
 from envbuild.catalog.nvidia import applicable
 from envbuild.solver.image import ImageSettings
-from envbuild.solver.rules import Problem, rule, weakly
+from envbuild.solver.rules import Problem, rejection_level, rule
 from envbuild.solver.supply import cuda_has_wheels, cudnn_has_wheels, from_conda, installs_cuda_itself
 from envbuild.util.versions import Ver, dotted, older
 
@@ -22,9 +25,12 @@ if TYPE_CHECKING:
 CATALOG = "envbuild's catalog"
 # conda-forge's Pythons need this much, and so do wheels that call themselves manylinux1.
 OLDEST_GLIBC = (2, 17)
+_PYTHON_PATCHES = range(40)  # more than any Python has had
+_FIRST_PYTHON_WITHOUT_NUMPY_1 = (3, 13)
 
 
 def _unknown(what: str) -> Problem:
+    """Return the warning for a release that the catalog lacks."""
     return Problem(f"{what} is not in the catalog, so only a build can tell", CATALOG, "unknown")
 
 
@@ -33,7 +39,9 @@ def framework_release(_: Catalog, build: Build) -> Problem | None:
     """The release is in the catalog and was not withdrawn."""
     if not build.known:
         return _unknown(build.label if build.index else str(build))
-    return Problem(f"{build} was yanked by its maker", build.source("yanked")) if build.yanked else None
+    if build.yanked:
+        return Problem(f"{build} was yanked by its maker", build.source("yanked"))
+    return None
 
 
 @rule("framework-python", "python")
@@ -51,15 +59,16 @@ def framework_cuda(catalog: Catalog, build: Build, cuda: Cuda) -> Problem | None
     same_major = cuda.version[0] == build.cuda[0]
     if (same_major and cuda.version[:2] >= build.cuda) or not build.known:
         return None
-    siblings = {other.cuda for other in catalog.builds(build.framework.name) if other.version == build.version}
-    listed = ", ".join(dotted(it) + f" to {it[0]}.x" * build.ranges for it in sorted(siblings))
-    usable = any(version[0] == cuda.version[0] and version <= cuda.version[:2] for version in siblings)
-    if usable:  # another build would do, but a +cuNNN in the name or pypi-only rules it out
-        message = f"the {'PyPI' if build.index is None else 'named'} build of {build} is for CUDA {dotted(build.cuda)}"
+    built_for = sorted({other.cuda for other in catalog.builds(build.framework.name) if other.version == build.version})
+    listed = ", ".join(f"{dotted(minor)} to {minor[0]}.x" if build.ranges else dotted(minor) for minor in built_for)
+    if any(minor[0] == cuda.version[0] and minor <= cuda.version[:2] for minor in built_for):
+        # Another build would do, but a +cuNNN in the name or pypi-only rules it out.
+        which = "PyPI" if build.index is None else "named"
+        message = f"the {which} build of {build} is for CUDA {dotted(build.cuda)}"
         message += f" and can't run on {cuda} (its builds: {listed})"
     else:
         message = f"{build} has no build that runs on CUDA {cuda}; it has {listed}"
-    return Problem(message, build.source("cuda"), weakly(same_major and "cuda" in build.weak))
+    return Problem(message, build.source("cuda"), rejection_level(same_major and "cuda" in build.weak))
 
 
 @rule("framework-cudnn", "cudnn")
@@ -72,16 +81,18 @@ def framework_cudnn(_: Catalog, build: Build, cudnn: Cudnn | None) -> Problem | 
         return None
     message = f"{build.label} needs cuDNN {dotted(build.cudnn[:2])} or a later {build.cudnn[0]}.x, not {cudnn}"
     source = f"{build.source('cudnn')}; {data_file('cudnn')['sources']['compatibility']}"
-    return Problem(message, source, weakly(same_major and "cudnn" in build.weak))
+    return Problem(message, source, rejection_level(same_major and "cudnn" in build.weak))
 
 
 @rule("bundled-libraries", "cudnn")
 def bundled_libraries(_: Catalog, build: Build, cuda: Cuda, cudnn: Cudnn | None) -> Problem | None:
     """A build that carries its own CUDA and cuDNN can't use others."""
-    if not build.bundled or (cuda.version[:2] == build.cuda and cudnn and cudnn.version[:2] == build.cudnn[:2]):
+    same_cuda = cuda.version[:2] == build.cuda
+    same_cudnn = cudnn is not None and cudnn.version[:2] == build.cudnn[:2]
+    if not build.bundled or (same_cuda and same_cudnn):
         return None
     message = f"{build.label} carries its own CUDA and cuDNN {dotted(build.cudnn[:3])}, and ignores others"
-    return Problem(message, build.source("bundled"), weakly("bundled" in build.weak))
+    return Problem(message, build.source("bundled"), rejection_level("bundled" in build.weak))
 
 
 @rule("cuda-release", "cuda")
@@ -90,10 +101,10 @@ def cuda_release(catalog: Catalog, cuda: Cuda) -> Problem | None:
     if cuda.known:
         return None
     minor = cuda.version[:2]
-    siblings = [version for version in catalog.cuda_minors if version[0] == minor[0]]
-    if not siblings or minor in siblings or (minor[0] == catalog.cuda_minors[-1][0] and minor > siblings[-1]):
+    same_major = [version for version in catalog.cuda_minors if version[0] == minor[0]]
+    if not same_major or minor in same_major or minor > catalog.cuda_minors[-1]:
         return _unknown(f"CUDA {cuda}")
-    message = f"there is no CUDA {cuda}; CUDA {minor[0]} has {', '.join(map(dotted, siblings))}"
+    message = f"there is no CUDA {cuda}; CUDA {minor[0]} has {', '.join(map(dotted, same_major))}"
     return Problem(message, catalog.cuda_data["sources"]["driver"])
 
 
@@ -103,13 +114,18 @@ def cudnn_release(_: Catalog, cudnn: Cudnn | None) -> Problem | None:
     return _unknown(f"cuDNN {cudnn}") if cudnn and not cudnn.known else None
 
 
+def _is_built_for(cudnn: Cudnn, cuda: Cuda) -> bool:
+    """Tell whether a cuDNN has a build for a CUDA. It is assumed to if its series is not known."""
+    return cudnn.series is None or cuda.version in cudnn.series.cuda or cuda.version[0] in cudnn.wheels
+
+
 @rule("cudnn-cuda", "cudnn")
 def cudnn_cuda(_: Catalog, cuda: Cuda, cudnn: Cudnn | None) -> Problem | None:
     """NVIDIA built this cuDNN for this CUDA."""
-    if cudnn is None or cudnn.series is None or cuda.version in cudnn.series.cuda or cuda.version[0] in cudnn.wheels:
+    if cudnn is None or cudnn.series is None or _is_built_for(cudnn, cuda):
         return None
     weak = cudnn.series.weak or not (cuda.known or cudnn.known)
-    return Problem(f"cuDNN {cudnn} has no build for CUDA {cuda}", cudnn.series.source, weakly(weak))
+    return Problem(f"cuDNN {cudnn} has no build for CUDA {cuda}", cudnn.series.source, rejection_level(weak))
 
 
 @rule("python-release", "python", images_only=True)
@@ -128,10 +144,8 @@ def project_python(_: Catalog, python: Ver, image: ImageSettings) -> Problem | N
     """The Python is one that the project's pyproject.toml allows."""
     if not image.pythons:
         return None
-    from packaging.specifiers import SpecifierSet
-
     # A cell that names no patch release gets the newest, which isn't known until it is locked.
-    releases = [dotted(python)] if len(python) > 2 else [dotted((*python, patch)) for patch in range(40)]
+    releases = [dotted(python)] if len(python) > 2 else [dotted((*python, patch)) for patch in _PYTHON_PATCHES]
     for limit in image.pythons:
         if not any(SpecifierSet(limit).filter(releases)):
             return Problem(f"the project requires Python {limit}, not {dotted(python)}", "pyproject.toml")
@@ -156,8 +170,8 @@ def cudnn_wheels(catalog: Catalog, build: Build, cuda: Cuda, cudnn: Cudnn | None
     """This cuDNN is published where the cell's CUDA is."""
     if cudnn is None or from_conda(build, cuda, cudnn):
         return None
-    if cudnn.series and cuda.version not in cudnn.series.cuda and cuda.version[0] not in cudnn.wheels:
-        return None  # cudnn-cuda says it better
+    if not _is_built_for(cudnn, cuda):
+        return None  # The rule cudnn-cuda says it better.
     sources = catalog.cuda_data["sources"]
     if cuda.on_conda and not cuda_has_wheels(build, cuda) and not installs_cuda_itself(build):
         listed = ", ".join(data_file("cudnn")["conda"])
@@ -176,33 +190,40 @@ def base_glibc(_: Catalog, build: Build, cuda: Cuda, cudnn: Cudnn | None, image:
     needs = [(max(build.glibc if build.known else (), OLDEST_GLIBC), str(build))]
     if cudnn and cuda.version[0] in cudnn.wheels:
         needs.append((cudnn.wheels[cuda.version[0]], f"cuDNN {cudnn}"))
-    needed, who = max(needs)
+    needed, needed_by = max(needs)
     if image.glibc >= needed:
         return None
-    has = f"glibc {dotted(image.glibc)}" if image.glibc[0] else "musl instead"
-    return Problem(f"{who} needs glibc {dotted(needed)}, and {image.base} has {has}", "the wheels' platform tags")
+    actual = f"glibc {dotted(image.glibc)}" if image.glibc[0] else "musl instead"
+    message = f"{needed_by} needs glibc {dotted(needed)}, and {image.base} has {actual}"
+    return Problem(message, "the wheels' platform tags")
 
 
 @functools.lru_cache(1024)
-def _wanted(image: ImageSettings, python: Ver) -> list[Requirement]:
+def _user_requirements(image: ImageSettings, python: Ver) -> list[Requirement]:
+    """List the user's packages that apply under this Python."""
     return applicable(image.packages, python) if image.packages else []
 
 
 def _numpy_clash(build: Build, limit: str, image: ImageSettings, python: Ver) -> str | None:
-    wanted = [each.specifier for each in _wanted(image, python) if each.name == "numpy"]
-    if not (wanted and limit and build.known):
+    """Return the user's requirement on NumPy if no release can satisfy both it and a build's limit."""
+    specifiers = [package.specifier for package in _user_requirements(image, python) if package.name == "numpy"]
+    if not (specifiers and limit and build.known):
         return None
-    asked = ",".join(map(str, wanted))
+    asked = ",".join(map(str, specifiers))
     return None if _overlap(asked, limit) else f"numpy{asked}"
 
 
 @functools.lru_cache(256)
 def _overlap(first: str, second: str) -> bool:
-    """Two ranges that share a release share one at or just beside one of their bounds."""
+    """Tell whether two ranges share a release. If they do, they share one at or just beside one of their bounds."""
     both = SpecifierSet(f"{first},{second}")
     bounds = [Version(part.version.removesuffix(".*")) for part in both if part.operator != "==="]
-    beside = [f"{it.major}.{it.minor + up}.{it.micro + 1 - up}" for it in bounds for up in (0, 1)]
-    return any(True for _ in both.filter(["1.0", *map(str, bounds), *beside], prereleases=True))
+    candidates = ["1.0"]
+    for bound in bounds:
+        next_patch = f"{bound.major}.{bound.minor}.{bound.micro + 1}"
+        in_next_minor = f"{bound.major}.{bound.minor + 1}.{bound.micro}"
+        candidates += [str(bound), next_patch, in_next_minor]
+    return any(both.filter(candidates, prereleases=True))
 
 
 @rule("numpy-abi", "package")
@@ -210,8 +231,8 @@ def numpy_abi(_: Catalog, build: Build, python: Ver, image: ImageSettings) -> Pr
     """A build compiled against NumPy 1 doesn't get NumPy 2, although its metadata would let it."""
     if clash := _numpy_clash(build, build.numpy_abi, image, python):
         message = f"{build} was compiled against a NumPy {build.numpy_abi} and breaks under {clash}"
-        return Problem(message, build.source("numpy-abi"), weakly("numpy-abi" in build.weak))
-    if build.numpy_abi == "<2" and build.known and python >= (3, 13):
+        return Problem(message, build.source("numpy-abi"), rejection_level("numpy-abi" in build.weak))
+    if build.numpy_abi == "<2" and build.known and python >= _FIRST_PYTHON_WITHOUT_NUMPY_1:
         return Problem(f"{build} needs NumPy 1, which ends at Python 3.12", build.source("numpy-abi"))
     return None
 
@@ -219,13 +240,22 @@ def numpy_abi(_: Catalog, build: Build, python: Ver, image: ImageSettings) -> Pr
 @rule("numpy-range", "package")
 def numpy_range(_: Catalog, build: Build, python: Ver, image: ImageSettings) -> Problem | None:
     """A NumPy among the packages is one that the framework accepts."""
-    clash = _numpy_clash(build, build.numpy, image, python)
-    return Problem(f"{build} requires numpy{build.numpy}, not {clash}", build.source("numpy")) if clash else None
+    if clash := _numpy_clash(build, build.numpy, image, python):
+        return Problem(f"{build} requires numpy{build.numpy}, not {clash}", build.source("numpy"))
+    return None
 
 
 @functools.lru_cache(64)
 def _pypi_builds(catalog: Catalog, name: str, versions: SpecifierSet) -> list[Build]:
+    """List the builds on PyPI of some releases of a framework."""
     return [build for build in catalog.builds(name) if build.index is None and build.version in versions]
+
+
+def _pins_other_major(build: Build, cuda: Cuda, cudnn: Cudnn | None) -> bool:
+    """Tell whether a build always installs a CUDA or a cuDNN of another major than these."""
+    if not build.has_hard_needs:
+        return False
+    return build.cuda[0] != cuda.version[0] or (cudnn is not None and build.cudnn[0] != cudnn.version[0])
 
 
 @rule("second-framework", "package")
@@ -233,16 +263,13 @@ def second_framework(
     catalog: Catalog, cuda: Cuda, cudnn: Cudnn | None, python: Ver, image: ImageSettings
 ) -> Problem | None:
     """Another framework among the packages pins CUDA and cuDNN of the cell's majors."""
-    for wanted in _wanted(image, python):
-        builds = _pypi_builds(catalog, wanted.name, wanted.specifier) if wanted.name in frameworks() else []
-        clashes = [
-            it
-            for it in builds
-            if any(need.hard for need in it.needs.values())
-            and (it.cuda[0] != cuda.version[0] or (cudnn and it.cudnn[0] != cudnn.version[0]))
-        ]
-        if builds and clashes == builds:
-            pins = f"CUDA {dotted(builds[0].cuda)} and cuDNN {dotted(builds[0].cudnn[:3])}"
-            has = f"CUDA {cuda}" + (f" and cuDNN {cudnn}" if cudnn else "")
-            return Problem(f"{builds[0]} pins {pins}, and the cell has {has}", builds[0].source("needs"))
+    for package in _user_requirements(image, python):
+        if package.name not in frameworks():
+            continue
+        builds = _pypi_builds(catalog, package.name, package.specifier)
+        if builds and all(_pins_other_major(build, cuda, cudnn) for build in builds):
+            newest = builds[0]
+            pinned = f"CUDA {dotted(newest.cuda)} and cuDNN {dotted(newest.cudnn[:3])}"
+            actual = f"CUDA {cuda} and cuDNN {cudnn}" if cudnn else f"CUDA {cuda}"
+            return Problem(f"{newest} pins {pinned}, and the cell has {actual}", newest.source("needs"))
     return None

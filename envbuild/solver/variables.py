@@ -15,11 +15,12 @@ _LOADER_TOKENS = ("ORIGIN", "LIB", "PLATFORM")  # the dynamic loader expands the
 
 def split_references(name: str, value: str) -> list[str]:
     """Split a variable's value into plain text, at the even places, and the names that it refers to, at the odd."""
-    parts, start = [], 0
+    parts = []
+    start = 0
     for found in _REFERENCE.finditer(value):
-        other = found[1] or found[2]
-        if other == name or (name.endswith("PATH") and other not in _LOADER_TOKENS):
-            parts += [value[start : found.start()], other]
+        referenced = found[1] or found[2]
+        if referenced == name or (name.endswith("PATH") and referenced not in _LOADER_TOKENS):
+            parts += [value[start : found.start()], referenced]
             start = found.end()
     return [*parts, value[start:]]
 
