@@ -1,16 +1,16 @@
 from dataclasses import replace
 
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from envbuild.catalog import SHIPPED, Catalog, frameworks, read_learned
-from envbuild.catalog.gpus import all_gpus
+from envbuild.catalog.gpus import all_gpus, find_gpu
 from envbuild.solver.fixes import Checker, Query
 from envbuild.solver.judge import all_rules
 from envbuild.solver.matrix import Axes, Matrix, solve_matrix
 from envbuild.solver.model import Request, Target
 from envbuild.solver.search import Context, Solver
-from envbuild.solver.spec import FrameworkSpec
+from envbuild.solver.spec import FrameworkSpec, parse_framework
 from envbuild.util.versions import AUTO
 
 CATALOG = Catalog(learned=read_learned(SHIPPED))
@@ -70,10 +70,24 @@ def test_a_cell_is_kept_if_any_target_is_served_in_any_order(request, targets):
     assert kept(targets) == kept(reversed(targets)) == any(kept([target]) for target in targets)
 
 
+def is_fixable(query):
+    """Tell whether the framework passes on this GPU with nothing else asked for, or the query on another GPU."""
+    framework_alone = Query(Request(FrameworkSpec(query.request.spec.framework)), query.gpu)
+    if CHECKER.passes(framework_alone):
+        return True
+    other_gpus = [find_gpu(f"sm_{major}{minor}") for major, minor in CATALOG.capabilities]
+    return any(CHECKER.passes(replace(query, gpu=gpu)) for gpu in other_gpus)
+
+
 @given(queries)
-def test_every_fix_passes(query):
+@example(Query(Request(parse_framework("torch==2.8.0"), python=(3, 8))))
+@example(Query(Request(parse_framework("torch==2.8.0"), cuda=(11, 2), python=(3, 8)), find_gpu("A100"), (450, 80, 2)))
+@example(Query(Request(parse_framework("torch")), find_gpu("sm_20")))
+def test_a_rejected_query_gets_a_fix_if_there_is_one_and_every_fix_passes(query):
     if CHECKER.check(query).reasons:
-        for fix in CHECKER.fixes(query):
+        fixes = CHECKER.fixes(query)
+        assert bool(fixes) == is_fixable(query)
+        for fix in fixes:
             assert not CHECKER.check(query.changed(fix.change)).reasons
 
 
