@@ -91,7 +91,10 @@ def submit(runner, image, name):
     (cell,) = selection.allowed
     (placement,) = runner.placements(cell, image)
     settings = selection.project.suite
-    plan = Plan(subject_of(cell, settings), settings, placement.device, Dataset())
+    subject = subject_of(cell, settings)
+    if not image.reference:  # only an image has the linker's cache through which a cell's own libraries are found
+        subject = replace(subject, expect={})
+    plan = Plan(subject, settings, placement.device, Dataset())
     log = Path(f"{name}.log")
     log.write_text("from the build\n")
     test = SuiteTest(cell_id=cell.id, title=name, image=image, plan=plan, placement=placement, key=name, log=log)
