@@ -14,7 +14,8 @@ from envbuild.suite.plan import ROOT
 from envbuild.util.files import shipped
 from envbuild.util.tar import archive, folder_entries, with_folders
 
-# PATH comes first, since it is the Python that the image's users get.
+# This script prints a line for each Python that it finds: its path, a space, and its frameworks as JSON.
+# Given a name, it tries only that. PATH comes first, since it has the Python that the image's users get.
 _SEARCH = f"""
 for python in "$@" python python3 /opt/*/bin/python /opt/*/envs/*/bin/python /opt/*/.venv/bin/python \\
     /*/bin/python /*/.venv/bin/python /root/*/bin/python /root/*/envs/*/bin/python /home/*/*/bin/python \\
@@ -28,49 +29,69 @@ exit 0
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundPython:
+    """A Python that can run the suite, with the frameworks that it has."""
+
     python: str
-    frameworks: Mapping[str, str]  # name -> version
+    frameworks: Mapping[str, str]  # their versions, by name
 
 
-def _parse(python: str, said: str) -> Found | None:
+def find_in_image(
+    engine: Engine, image: ImageInfo, name: str, python: str | None, framework: str | None
+) -> FoundPython:
+    """Return an image's first Python that has the framework, or any framework. Raises InputError if none has.
+
+    The search runs as root, so that a Python which other users can't read is found, and then fails for that.
+    """
+    suite = archive(with_folders(folder_entries(shipped("smoke"), f"{ROOT[1:]}/smoke", follow_links=True)))
+    if python and python.startswith("/"):  # this needs no shell, which the image may lack
+        _, output = engine.output(Launch(image.id, [python, f"{ROOT}/smoke", "--list-frameworks"]), files=suite)
+        lines = [f"{python} {line}" for line in output.splitlines()]
+    else:
+        command = ["/bin/sh", "-c", _SEARCH, "sh"]
+        if python:
+            command.append(python)
+        _, output = engine.output(Launch(image.id, command), files=suite)
+        lines = output.splitlines()
+    pythons = []
+    for line in lines:
+        path, _, listing = line.partition(" ")
+        if found := _parse_listing(path, listing):
+            pythons.append(found)
+    return _choose(pythons, framework, name)
+
+
+def find_here(paths: list[str], framework: str | None) -> FoundPython:
+    """Return the first of these Pythons that has the framework, or any framework. Raises InputError if none has."""
+    pythons = []
+    for path in dict.fromkeys(paths):
+        try:
+            process = subprocess.run([path, shipped("smoke"), "--list-frameworks"], capture_output=True, text=True)
+        except OSError as error:
+            raise InputError(f"can't run {path}", error.strerror or str(error)) from None
+        for line in process.stdout.splitlines():
+            if found := _parse_listing(path, line):
+                pythons.append(found)
+    return _choose(pythons, framework, "this environment")
+
+
+def _parse_listing(python: str, line: str) -> FoundPython | None:
+    """Read the line that the suite prints for --list-frameworks. Any other line gives None."""
     try:
-        listed = json.loads(said)["frameworks"]
-        return Found(python, {name: str(listed[name]) for name in listed if name in frameworks()})
+        versions = json.loads(line)["frameworks"]
+        return FoundPython(python, {name: str(versions[name]) for name in versions if name in frameworks()})
     except (ValueError, KeyError, TypeError):
         return None
 
 
-def _choose(pythons: list[Found], framework: str | None, where: str) -> Found:
+def _choose(pythons: list[FoundPython], framework: str | None, where: str) -> FoundPython:
+    """Return the first Python that has a wanted framework, with only the wanted ones listed."""
     if not pythons:
         raise InputError(f"found no Python 3.7 or later in {where}", hint="name one with --python")
     for found in pythons:
-        if wanted := {name: version for name, version in found.frameworks.items() if framework in (None, name)}:
-            return Found(found.python, wanted)
-    looked = ", ".join(dict.fromkeys(found.python for found in pythons))
-    what = f"{where} has " + (f"no {framework}" if framework else f"none of {', '.join(frameworks())}")
-    raise InputError(what, f"looked in {looked}", "name the right Python with --python")
-
-
-def find_in_image(engine: Engine, image: ImageInfo, name: str, python: str | None, framework: str | None) -> Found:
-    """As root, so that a Python which other users can't read is found, and then fails for that."""
-    files = archive(with_folders(folder_entries(shipped("smoke"), f"{ROOT[1:]}/smoke", follow_links=True)))
-    command = ["/bin/sh", "-c", _SEARCH, "sh", *([python] if python else [])]
-    if python and python.startswith("/"):  # needs no shell
-        _, said = engine.output(Launch(image.id, [python, f"{ROOT}/smoke", "--list-frameworks"]), files=files)
-        lines = [f"{python} {line}" for line in said.splitlines()]
-    else:
-        lines = engine.output(Launch(image.id, command), files=files)[1].splitlines()
-    pythons = [found for line in lines if (found := _parse(*line.partition(" ")[::2]))]
-    return _choose(pythons, framework, name)
-
-
-def find_here(pythons: list[str], framework: str | None) -> Found:
-    found = []
-    for python in dict.fromkeys(pythons):
-        try:
-            done = subprocess.run([python, shipped("smoke"), "--list-frameworks"], capture_output=True, text=True)
-        except OSError as error:
-            raise InputError(f"can't run {python}", error.strerror or str(error)) from None
-        found += [it for line in done.stdout.splitlines() if (it := _parse(python, line))]
-    return _choose(found, framework, "this environment")
+        wanted = {name: version for name, version in found.frameworks.items() if framework in (None, name)}
+        if wanted:
+            return FoundPython(found.python, wanted)
+    searched = ", ".join(dict.fromkeys(found.python for found in pythons))
+    lacking = f"no {framework}" if framework else f"none of {', '.join(frameworks())}"
+    raise InputError(f"{where} has {lacking}", f"looked in {searched}", "name the right Python with --python")

@@ -19,11 +19,11 @@ from envbuild.util.pools import WorkerPools
 from envbuild.util.progress import Progress
 from envbuild.util.tar import archive, with_folders
 
-_KIND = "test"
+_POOL = "test"  # the name of the worker pool
 
 
 class DockerRunner:
-    """Tests run side by side on worker threads, and take turns on each GPU.
+    """Runs tests side by side on worker threads. They take turns on each GPU.
 
     The pools may be shared with builds and pushes, so that all three overlap.
     """
@@ -47,13 +47,16 @@ class DockerRunner:
         self._is_identified = bool(device.gpus)
         self._unfinished = 0
         self._pools = pools or WorkerPools()
-        self._pools.add(_KIND, max(device.count, at_once))
+        self._pools.add(_POOL, max(device.count, at_once))
 
     def placements(self, cell: Cell, image: ImageUnderTest | None) -> list[Placement]:
         if image and not self._is_identified:
             self.device = identified(self.device, self._engine, image.reference)
             self._is_identified = True
-        device, note = place(cell, self.device, self._project) if self._project else (self.device, None)
+        device = self.device
+        note = None
+        if self._project:
+            device, note = place(cell, device, self._project)
         return [Placement(device=device, is_identified=device.kind == "cpu" or bool(device.gpus), note=note)]
 
     def submit(self, test: SuiteTest, done: Done) -> None:
@@ -62,10 +65,10 @@ class DockerRunner:
             done(outcome)
 
         self._unfinished += 1
-        self._pools.start(_KIND, functools.partial(self._run, test), finished)
+        self._pools.start(_POOL, functools.partial(self._run, test), finished)
 
     def wait(self) -> None:
-        self._pools.finish(_KIND)
+        self._pools.finish(_POOL)
 
     def cancel(self) -> None:
         self._pools.cancel()
@@ -74,6 +77,7 @@ class DockerRunner:
             self._pools.await_threads(5)
 
     def _run(self, test: SuiteTest) -> SuiteOutput | Broken:
+        """Run a test once its GPUs are free. This is called on a worker thread."""
         try:
             with as_machine_error(), reserved(test.plan.device, self.device, self._progress) as device:
                 return self._run_in_container(replace(test, plan=replace(test.plan, device=device)))
@@ -81,7 +85,9 @@ class DockerRunner:
             return Broken.by(error)
 
     def _run_in_container(self, test: SuiteTest) -> SuiteOutput:
-        image, plan = test.image, test.plan
+        """Copy the suite into a new container of the image, and follow it to its end."""
+        image = test.image
+        plan = test.plan
         launch = Launch(
             image.reference,
             suite_command(image.python),

@@ -1,4 +1,4 @@
-"""Where a run computes: whether the engine can hand a container a GPU, by which route, and which GPUs those are."""
+"""Finds out whether the engine can give a container GPUs, by which route, and which GPUs those are."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from envbuild.images.loader import Loader
 from envbuild.suite import nvidia_smi
 from envbuild.suite.device import Device
 
-INSTALL = (
+_INSTALL_FOR_DOCKER = (
     "install NVIDIA's driver and the NVIDIA Container Toolkit (nvidia-container-toolkit), run "
     "`sudo nvidia-ctk runtime configure --runtime=docker`, and restart Docker"
 )
@@ -21,50 +21,53 @@ _INSTALL_FOR_PODMAN = (
     "install NVIDIA's driver and the NVIDIA Container Toolkit (nvidia-container-toolkit), run "
     "`sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`, and use a Podman whose Docker API takes CDI devices"
 )
+# The ways in which a container can be given GPUs, in the order in which they are tried, with their names in messages.
 ROUTES = {"runtime": "the nvidia runtime", "request": "a device request", "cdi": "CDI"}
-_PROBE = "/envbuild-probe"
+_PROBE = "/envbuild-probe"  # a program that the empty image lacks
+_LONGEST_REFUSAL = 400
 _NOT_SET_UP = re.compile("could not select device driver|unresolvable CDI|no known GPU vendor|[Uu]nknown.* runtime")
 _GPU_ID = re.compile(r"\d{1,3}(:\d{1,2})?|(GPU|MIG)-[\w/-]+")
 
 
 def parse_gpus(text: str | None, wanted: str = "auto") -> tuple[str, ...]:
+    """Return the ids that --gpus names, or none for all GPUs. `wanted` is the value of --device."""
     if text and wanted == "cpu":
         raise InputError("--gpus and --device cpu contradict each other")
-    typed = (text or "all").strip().strip("\"'").removeprefix("device=")
-    ids = () if typed == "all" else tuple(dict.fromkeys(part.strip() for part in typed.split(",")))
-    for each in ids:
-        if not _GPU_ID.fullmatch(each):
-            raise InputError(f"--gpus {text!r} names no devices", hint='give "all", indexes such as 0,1, or UUIDs')
+    typed = (text or "all").strip().strip("\"'").removeprefix("device=")  # Docker's own spelling is taken too
+    if typed == "all":
+        return ()
+    ids = tuple(dict.fromkeys(part.strip() for part in typed.split(",")))
+    if not all(_GPU_ID.fullmatch(gpu_id) for gpu_id in ids):
+        raise InputError(f"--gpus {text!r} names no devices", hint='give "all", indexes such as 0,1, or UUIDs')
     return ids
 
 
 def choose_device(engine: Engine, wanted: str, gpus: str | None) -> Device:
-    """Downloads nothing. Naming GPUs is asking for them."""
+    """Return the device that containers get under these values of --device and --gpus. Nothing is downloaded.
+
+    Raises MachineError if the engine offers no GPU, although one was asked for, was named, or is in this host.
+    """
     ids = parse_gpus(gpus, wanted)
     if wanted == "cpu":
         return Device(why="--device cpu was given")
-    refusals, loader = [], Loader(engine, alone=True)
-    probe = loader.load_scaffold([empty_layer()], {})
-    try:
-        for device in _candidates(engine, probe.id, ids):
-            if (refusal := _refusal(engine, probe.id, device)) is None:
-                return device
-            refusals.append(refusal)
-    finally:
-        loader.remove(probe)
-    broken = next((it for it in refusals if not _NOT_SET_UP.search(it)), None)
-    why = broken or "it has no nvidia runtime, no GPU device driver and no CDI device"
-    install = _INSTALL_FOR_PODMAN if engine.is_podman else INSTALL
+    device, refusals = _try_routes(engine, ids)
+    if device is not None:
+        return device
+    # A route that is set up and still fails says more than one that is missing.
+    fault = next((refusal for refusal in refusals if not _NOT_SET_UP.search(refusal)), None)
+    why = fault or "it has no nvidia runtime, no GPU device driver and no CDI device"
+    install = _INSTALL_FOR_PODMAN if engine.is_podman else _INSTALL_FOR_DOCKER
     if wanted == "gpu" or gpus:
-        hint = "hold --gpus against `nvidia-smi -L`, or run `envbuild doctor`" if broken and ids else install
+        hint = "hold --gpus against `nvidia-smi -L`, or run `envbuild doctor`" if fault and ids else install
         raise MachineError("the engine can't give a container the GPU", why, hint)
     if engine.is_local and nvidia_smi.has_gpu():
         hint = f"{install}; or pass --device cpu to verify without it"
         raise MachineError("this host has an NVIDIA GPU that the engine can't reach", why, hint)
-    return Device(why="the engine offers no GPU" + (f" ({broken})" if broken else ""))
+    return Device(why=f"the engine offers no GPU ({fault})" if fault else "the engine offers no GPU")
 
 
 def gpus_for_building(engine: Engine, wanted: str, gpus: str | None) -> Gpus:
+    """Return the access to GPUs for a build step that needs one. Raises MachineError if there is none."""
     device = choose_device(engine, wanted, gpus)
     if device.kind == "cpu":
         raise MachineError("a build step needs a GPU", device.why, "build this cell on a host that has one")
@@ -72,18 +75,36 @@ def gpus_for_building(engine: Engine, wanted: str, gpus: str | None) -> Gpus:
 
 
 def device_here(wanted: str, gpus: str | None) -> Device:
-    """For a run with no container, where the scheduler may have chosen the GPUs already."""
+    """Return the device for a run with no container, where a job scheduler may have chosen the GPUs already."""
     ids = parse_gpus(gpus, wanted)
     if wanted == "cpu":
         return Device(why="--device cpu was given")
     if nvidia_smi.has_gpu():
         return Device("gpu", ids=ids)
     if wanted == "gpu" or gpus:
-        raise MachineError("this host has no NVIDIA GPU", nvidia_smi.host_gpus()[1], "run it where there is one")
+        _, complaint = nvidia_smi.host_gpus()
+        raise MachineError("this host has no NVIDIA GPU", complaint, "run it where there is one")
     return Device(why="this host has no NVIDIA GPU")
 
 
+def _try_routes(engine: Engine, ids: tuple[str, ...]) -> tuple[Device | None, list[str]]:
+    """Return the device of the first route that works, if any does, and the engine's refusals of those before it."""
+    refusals: list[str] = []
+    loader = Loader(engine, alone=True)
+    empty_image = loader.load_scaffold([empty_layer()], {})
+    try:
+        for device in _candidates(engine, empty_image.id, ids):
+            refusal = _refusal(engine, empty_image.id, device)
+            if refusal is None:
+                return device, refusals
+            refusals.append(refusal)
+    finally:
+        loader.remove(empty_image)
+    return None, refusals
+
+
 def _candidates(engine: Engine, image: str, ids: tuple[str, ...]) -> Iterator[Device]:
+    """Yield a device for each route that is worth trying on this engine."""
     if engine.is_podman:  # it ignores a request that it doesn't know, so a route counts only if it can also refuse
         if _refusal(engine, image, Device("gpu", route="cdi", ids=("none-such",))):
             yield Device("gpu", route="cdi", ids=ids)
@@ -94,25 +115,31 @@ def _candidates(engine: Engine, image: str, ids: tuple[str, ...]) -> Iterator[De
 
 
 def _refusal(engine: Engine, image: str, device: Device) -> str | None:
-    """Start an empty image by this route. If the only complaint is that it has no program, the route works."""
+    """Return the engine's complaint at starting the empty image on a device, or None if the route works.
+
+    The route works if the only complaint is that the image has no program.
+    """
     try:
         with engine.container(Launch(image, [_PROBE], gpus=device.access)) as container:
             container.start()
     except MachineError as error:
-        return None if _PROBE in error.why else " ".join(error.why.split())[-400:]
+        return None if _PROBE in error.why else " ".join(error.why.split())[-_LONGEST_REFUSAL:]
     return None
 
 
 def identified(device: Device, engine: Engine, image: str) -> Device:
-    """Ask nvidia-smi, which the toolkit puts into any container. If it finds nothing, the run's checks will say so."""
+    """Return a device with its GPUs filled in. Raises InputError if they are of different models.
+
+    It asks nvidia-smi, which the toolkit puts into any container. If that finds nothing, the run's checks will say so.
+    """
     if device.kind == "cpu":
         return device
 
-    def run(arguments: Sequence[str]) -> tuple[int, str]:
+    def run_nvidia_smi(arguments: Sequence[str]) -> tuple[int, str]:
         command = ["/bin/sh", "-c", 'PATH="$PATH:/usr/bin:/usr/local/nvidia/bin" exec nvidia-smi "$@"', "sh"]
         return engine.output(Launch(image, [*command, *arguments], gpus=device.access))
 
-    gpus, _ = nvidia_smi.list_gpus(run)
+    gpus, _ = nvidia_smi.list_gpus(run_nvidia_smi)
     if len({gpu.name for gpu in gpus}) > 1:
         listed = ", ".join(f"{gpu.index} is a {gpu.name}" for gpu in gpus)
         raise InputError("a run is evidence for one GPU model, and these differ", listed, "pick some with --gpus")

@@ -21,7 +21,7 @@ from envbuild.util.progress import Progress
 
 
 class HostRunner:
-    """Tests run one after another, during `wait`. Of a test's image, only the path of its Python is used."""
+    """Runs tests one after another, during `wait`. Of a test's image, only the path of its Python is used."""
 
     needs_registry = False
 
@@ -77,7 +77,9 @@ def _follow(command: list[str], plan: Plan, reader: ReportReader, log: IO[bytes]
         finally:
             timer.cancel()
             process.terminate()
-    return Ending(128 - code if code < 0 else code, out_of_memory=False, timed_out=timed_out)
+    if code < 0:  # a signal has ended it, which a shell or an engine reports as 128 plus the signal's number
+        code = 128 - code
+    return Ending(code, out_of_memory=False, timed_out=timed_out)
 
 
 def _unpack(plan: Plan, root: str) -> None:

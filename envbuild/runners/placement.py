@@ -1,4 +1,4 @@
-"""Whether a cell is tested on this host's GPUs, and on how many, and waiting for those to be free."""
+"""Decides whether a cell is tested on this host's GPUs, and on how many, and waits for those to be free."""
 
 from __future__ import annotations
 
@@ -10,84 +10,132 @@ from dataclasses import replace
 from filelock import FileLock, Timeout
 
 from envbuild.config.project import Project
-from envbuild.solver.model import Cell
+from envbuild.solver.model import Cell, Target
 from envbuild.solver.supply import is_compiled_for
 from envbuild.suite.device import Device
 from envbuild.util.cache import cache_dir
 from envbuild.util.files import fingerprint
 from envbuild.util.progress import Progress
 
+_POLL_SECONDS = 0.2
+
 
 def why_cpu_only(cell: Cell) -> str | None:
-    """A second framework that has no CUDA runs on the CPU beside the first, and holds nothing back."""
+    """Return the reason why a cell's recipe keeps it off GPUs, if it does.
+
+    A second framework that has no CUDA runs on the CPU beside the first, and holds nothing back.
+    """
     for build in cell.chosen.builds:
         recipe = build.framework.recipe
-        if recipe and recipe.why_cpu_only and (recipe.uses_cuda or build is cell.chosen.build):
+        is_first = build is cell.chosen.build
+        if recipe and recipe.why_cpu_only and (recipe.uses_cuda or is_first):
             return f"the recipe of {build.framework.name} {recipe.why_cpu_only}"
     return None
 
 
 def lacks_multi_gpu(cell: Cell) -> bool:
-    """Such a cell is tested on one GPU, so that its certificate claims no more."""
-    recipes = [it.framework.recipe for it in cell.chosen.builds if it.framework.recipe and it.framework.uses_cuda]
-    return any("multi-gpu" not in (*it.adapter_checks, *(command.name for command in it.commands)) for it in recipes)
+    """Tell whether one of a cell's recipes uses CUDA and has no multi-gpu check.
+
+    Such a cell is tested on one GPU, so that its certificate claims no more.
+    """
+    for build in cell.chosen.builds:
+        recipe = build.framework.recipe
+        if recipe and build.framework.uses_cuda:
+            checks = [*recipe.adapter_checks, *(command.name for command in recipe.commands)]
+            if "multi-gpu" not in checks:
+                return True
+    return False
 
 
 def place(cell: Cell, device: Device, project: Project) -> tuple[Device, str | None]:
-    """The device for this cell, with a word for the user where that isn't simply what the host has."""
-    if device.kind == "gpu" and (why := why_cpu_only(cell)):
-        return Device(why=why), f"testing on the CPU, because {why}"
+    """Return the part of the host's device to test a cell on, and a note for the user if that needs explaining."""
+    why_cpu = why_cpu_only(cell) if device.kind == "gpu" else None
+    if why_cpu:
+        return _on_cpu(why_cpu)
     if not device.gpus:
         return device, None
-    model = device.gpus[0].model
-    alike = [it for it in cell.serves if it.gpu is None or (model and it.gpu.capability == model.capability)]
-    here = device.gpus[0].target(any(target.forward_compatibility for target in alike))
-    objections = [it.message for it in project.solver().judge.machine(cell.chosen, here) if it.level == "reject"]
-    if model and not is_compiled_for(cell, model.capability):
-        objections.append(f"its binaries were not compiled for the {model.name}")
+    targets = _targets_like(device, cell)
+    objections = _objections(cell, device, targets, project)
     # With no target declared, the cell is for this host, and has to show what it does here.
     if objections and cell.serves:
-        why = f"it is for other machines: {objections[0]}"
-        return Device(why=why), f"testing on the CPU, because {why}"
+        return _on_cpu(f"it is for other machines: {objections[0]}")
     if device.count > 1 and lacks_multi_gpu(cell):
         return device.first(1), "testing on one GPU, because its recipe has no multi-gpu check"
-    wanted = max((target.gpus or 0 for target in alike), default=0)
-    if wanted > device.count:
-        return device, f"a target asks for {wanted} GPUs, and this run covers {device.count}"
-    return (device.first(wanted) if 0 < wanted < device.count and not device.ids else device), None
+    wanted_count = max((target.gpus or 0 for target in targets), default=0)
+    if wanted_count > device.count:
+        return device, f"a target asks for {wanted_count} GPUs, and this run covers {device.count}"
+    if 0 < wanted_count < device.count and not device.ids:  # GPUs that the user has named are all used
+        return device.first(wanted_count), None
+    return device, None
+
+
+def _on_cpu(why: str) -> tuple[Device, str]:
+    return Device(why=why), f"testing on the CPU, because {why}"
+
+
+def _targets_like(device: Device, cell: Cell) -> list[Target]:
+    """Return those of a cell's targets that name no GPU, or one with the device's compute capability."""
+    model = device.gpus[0].model
+    capability = model.capability if model else None
+    return [target for target in cell.serves if target.gpu is None or target.gpu.capability == capability]
+
+
+def _objections(cell: Cell, device: Device, targets: Sequence[Target], project: Project) -> list[str]:
+    """Return the reasons why a cell can't run on the device's GPUs and driver."""
+    gpu = device.gpus[0]
+    this_host = gpu.target(any(target.forward_compatibility for target in targets))
+    reasons = project.solver().judge.machine(cell.chosen, this_host)
+    objections = [reason.message for reason in reasons if reason.level == "reject"]
+    if gpu.model and not is_compiled_for(cell, gpu.model.capability):
+        objections.append(f"its binaries were not compiled for the {gpu.model.name}")
+    return objections
 
 
 @contextlib.contextmanager
 def reserved(device: Device, host: Device, progress: Progress) -> Iterator[Device]:
-    """One run on a GPU at a time, among all that share the cache. One that needs only some takes any that are free."""
+    """Wait until enough of the host's GPUs are free, and yield the device that they make up.
+
+    A GPU has one run at a time, among all processes that share the cache. A run that needs only some of the host's
+    GPUs takes any that are free.
+    """
     if device.kind == "cpu":
         yield device
         return
     names = host.slices or [gpu.uuid for gpu in host.gpus] or ["all"]
-    count = len(names) if device == host else device.count
-    if not (held := _take(names, count)):
-        with progress.step("wait for a free GPU", quiet=True):
-            while not (held := _take(names, count)):
-                time.sleep(0.2)
+    needs_all = device == host
+    locks = _wait_for_gpus(names, len(names) if needs_all else device.count, progress)
     try:
-        gpus = tuple(gpu for gpu in host.gpus if gpu.uuid in held)
-        yield device if device == host else replace(device, gpus=gpus, ids=tuple(held))
+        if needs_all:
+            yield device
+        else:
+            yield replace(device, gpus=tuple(gpu for gpu in host.gpus if gpu.uuid in locks), ids=tuple(locks))
     finally:
-        for lock in held.values():
+        for lock in locks.values():
             lock.release()
 
 
-def _take(names: Sequence[str], count: int) -> dict[str, FileLock]:
-    """All of them or none, so that two runs never hold half each."""
-    folder, held = cache_dir() / "gpus", dict[str, FileLock]()
+def _wait_for_gpus(names: Sequence[str], count: int, progress: Progress) -> dict[str, FileLock]:
+    if locks := _try_to_lock(names, count):
+        return locks
+    with progress.step("wait for a free GPU", quiet=True):
+        while not (locks := _try_to_lock(names, count)):
+            time.sleep(_POLL_SECONDS)
+    return locks
+
+
+def _try_to_lock(names: Sequence[str], count: int) -> dict[str, FileLock]:
+    """Lock `count` of these GPUs or none, so that two runs never hold half each. Return the locks by GPU."""
+    folder = cache_dir() / "gpus"
     folder.mkdir(parents=True, exist_ok=True)
+    locks: dict[str, FileLock] = {}
     with FileLock(folder / "choosing.lock"):
         for name in names:
+            lock = FileLock(folder / f"{fingerprint(name)[:16]}.lock")
             with contextlib.suppress(Timeout):
-                (lock := FileLock(folder / f"{fingerprint(name)[:16]}.lock")).acquire(blocking=False)
-                held[name] = lock
-            if len(held) == count:
-                return held
-        for lock in held.values():
+                lock.acquire(blocking=False)
+                locks[name] = lock
+            if len(locks) == count:
+                return locks
+        for lock in locks.values():
             lock.release()
     return {}

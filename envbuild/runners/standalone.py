@@ -1,4 +1,4 @@
-"""The suite outside a matrix: on an image that anyone made, or on a Python of this machine."""
+"""Runs the smoke suite outside a matrix: on an image that anyone made, or on a Python of this machine."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from envbuild.images import PYTHON
 from envbuild.lock.downloads.cache import Store
 from envbuild.results.run import Run, joined
 from envbuild.runners.base import NAMELESS, ImageUnderTest, Placement, Runner, SuiteTest
-from envbuild.runners.discover import Found, find_here, find_in_image
+from envbuild.runners.discover import FoundPython, find_here, find_in_image
 from envbuild.runners.docker import DockerRunner
 from envbuild.runners.docker_gpus import choose_device, device_here, identified
 from envbuild.runners.host import HostRunner
@@ -34,7 +34,8 @@ from envbuild.user_files.collect import left_out_notes
 from envbuild.util.cache import cache_dir
 from envbuild.util.progress import Progress
 
-_LABELS = "org.envbuild."
+_LABEL_PREFIX = "org.envbuild."
+_LONGEST_LOG_STEM = 120
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,14 +72,15 @@ def smoke_image(name: str, request: SmokeRequest, engine: Engine, store: Store, 
         raise InputError(f"{name} is for {image.architecture}", f"the suite tests {AMD64.docker} images")
     # An image of envbuild's is held to the cell that it names, and has to do without a home or a user's name.
     labels = image.config.get("Labels") or {}
-    claims = {key.removeprefix(_LABELS): value for key, value in labels.items() if key.startswith(_LABELS)}
+    claims = {key.removeprefix(_LABEL_PREFIX): value for key, value in labels.items() if key.startswith(_LABEL_PREFIX)}
     is_ours = "cell" in claims and request.python in (None, PYTHON)
-    described = _described(name, claims, request) if is_ours else None
-    if described:
+    from_matrix = _subject_from_matrix(name, claims, request) if is_ours else None
+    if from_matrix:
         python = PYTHON
-        subjects = [described]
-        if device.kind == "gpu" and (why := why_cpu_only(request.cells[claims["cell"]])):
-            device = Device(why=why)
+        subjects = [from_matrix]
+        why_cpu = why_cpu_only(request.cells[claims["cell"]])
+        if device.kind == "gpu" and why_cpu:
+            device = Device(why=why_cpu)
     else:
         found = find_in_image(engine, image, name, PYTHON if is_ours else request.python, request.framework)
         python = found.python
@@ -97,9 +99,13 @@ def smoke_image(name: str, request: SmokeRequest, engine: Engine, store: Store, 
     return _test_each(name, subjects, tested, runner, request, store, progress, from_path=from_path)
 
 
-def _described(name: str, claims: Mapping[str, str], request: SmokeRequest) -> Subject | None:
-    """For a cell that is more than its labels tell, what the matrix file asks of it."""
-    cell, framework = request.cells.get(claims["cell"]), claims.get("framework")
+def _subject_from_matrix(name: str, claims: Mapping[str, str], request: SmokeRequest) -> Subject | None:
+    """Return what the matrix file asks of an image's cell, or None where the image's labels have to do.
+
+    Raises InputError for the image of a recipe whose matrix file was not given.
+    """
+    cell = request.cells.get(claims["cell"])
+    framework = claims.get("framework")
     if request.framework not in (None, framework):
         return None
     if cell is None:
@@ -114,19 +120,22 @@ def _described(name: str, claims: Mapping[str, str], request: SmokeRequest) -> S
 
 
 def _as_labelled(subject: Subject, claims: Mapping[str, str]) -> Subject:
+    """Hold a framework to the versions in its image's labels, but for those that the user has named."""
     name = subject.framework.name
-    if not (release := claims.get("version" if name == claims.get("framework") else f"axes.{name}")):
+    release = claims.get("version" if name == claims.get("framework") else f"axes.{name}")
+    if not release:
         return subject
-    own = {
+    labelled = {
         "framework": release,
         "cuda": ".".join(claims.get("cuda", "").split(".")[:2]),
         "python": claims.get("python"),
+        "cudnn": claims.get("cudnn") if subject.framework.uses_cudnn else None,
     }
-    own["cudnn"] = claims.get("cudnn") if subject.framework.uses_cudnn else None
-    return replace(subject, expect={**own, **subject.expect}, compilers=claims.get("compilers") != "no")
+    return replace(subject, expect={**labelled, **subject.expect}, compilers=claims.get("compilers") != "no")
 
 
 def _pulled(engine: Engine, name: str, progress: Progress) -> ImageInfo:
+    """Pull an image and return it. A name that no registry has is the user's mistake, not the machine's."""
     try:
         with progress.step(f"pull {name}"):
             engine.pull(name)
@@ -141,21 +150,37 @@ def _pulled(engine: Engine, name: str, progress: Progress) -> ImageInfo:
 def smoke_here(request: SmokeRequest, store: Store, progress: Progress) -> StandaloneRun:
     """Test a Python of this machine."""
     device = device_here(request.device, request.gpus)
-    usual = [*filter(None, map(shutil.which, ("python", "python3"))), sys.executable]
-    found = find_here([request.python] if request.python else usual, request.framework)
+    on_path = [shutil.which("python"), shutil.which("python3")]
+    pythons = [request.python] if request.python else [*filter(None, on_path), sys.executable]
+    found = find_here(pythons, request.framework)
     tested = ImageUnderTest(reference="", config_digest=None, python=found.python)
     subjects = _subjects(found, request, is_image=False)
     return _test_each("here", subjects, tested, HostRunner(device, progress), request, store, progress)
 
 
-def _subjects(found: Found, request: SmokeRequest, is_image: bool) -> list[Subject]:
-    def own(name: str) -> tuple[UserCheck, ...]:
+def _subjects(found: FoundPython, request: SmokeRequest, is_image: bool) -> list[Subject]:
+    """Return what is asked of each framework that a Python has."""
+
+    def user_checks(name: str) -> tuple[UserCheck, ...]:
         return tuple(check for check in request.settings.checks if check.when.takes_name(name) and not check.when.axes)
 
     return [
-        Subject(frameworks()[name], version, dict(request.expect), request.targets, True, is_image, own(name))
+        Subject(
+            framework=frameworks()[name],
+            version=version,
+            expect=dict(request.expect),
+            targets=request.targets,
+            compilers=True,
+            is_image=is_image,
+            checks=user_checks(name),
+        )
         for name, version in found.frameworks.items()
     ]
+
+
+def _default_log(name: str) -> Path:
+    stem = re.sub(r"[^\w.-]", "_", name)[-_LONGEST_LOG_STEM:]
+    return cache_dir() / "logs" / f"{stem}.log"
 
 
 def _test_each(
@@ -169,10 +194,11 @@ def _test_each(
     from_path: bool = False,
 ) -> StandaloneRun:
     """Test each framework in turn, and join the runs. With `from_path`, the checks start the `python` on PATH."""
-    settings, device = request.settings, runner.device
+    settings = request.settings
+    device = runner.device
     can_certify = subjects[0].is_image and device.kind == "gpu"
     dataset = find_dataset(store, progress, settings.cifar10_images, can_certify)
-    log = request.log or cache_dir() / "logs" / (re.sub(r"[^\w.-]", "_", name)[-120:] + ".log")
+    log = request.log or _default_log(name)
     log.parent.mkdir(parents=True, exist_ok=True)
     log.write_bytes(b"")
     runs = {}

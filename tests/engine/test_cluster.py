@@ -13,7 +13,7 @@ from envbuild.config.kubernetes import ClusterSettings
 from envbuild.net.registry import MANIFEST, Manifest
 from envbuild.runners.kubernetes.client import Api
 from envbuild.runners.kubernetes.job_queue import JobQueue, QueuedJob
-from envbuild.runners.kubernetes.manifest import _template
+from envbuild.runners.kubernetes.manifest import unpatched_template
 from envbuild.suite.output import Broken
 from envbuild.util.files import canonical_json
 from envbuild.util.progress import Progress
@@ -243,7 +243,7 @@ def test_200_jobs_keep_to_the_limit_and_are_watched(build, registry, cluster):
     settings, said, peak = ClusterSettings(in_flight=12), {}, 0
 
     def task(number):
-        template = _template(cell["staged"], "", "", 0, None, [], settings)
+        template = unpatched_template(cell["staged"], settings, suite_image="")
         del template["spec"]["initContainers"]
         template["spec"]["containers"][0].update(command=["echo", str(number)], volumeMounts=[])
         return QueuedJob("cell", str(number), template, lambda output: said.update({number: output}), str(number))
@@ -251,7 +251,7 @@ def test_200_jobs_keep_to_the_limit_and_are_watched(build, registry, cluster):
     cluster.requests()
     flight, began = JobQueue(Api(None, None), "many", settings, Progress()), time.monotonic()
     flight.run(list(map(task, range(200))))
-    flight.watch.close()
+    flight.close()
     seconds, asked, present = time.monotonic() - began, cluster.requests(), 0
     for request in asked:
         present += {("create", "jobs"): 1, ("delete", "jobs"): -1}.get(request[:2], 0)

@@ -1,4 +1,8 @@
-"""The pod that tests an image. It meets the restricted Pod Security profile, and mounts nothing of its host."""
+"""Describes the pod and the Job that test an image, and applies the user's patch to the pod.
+
+The pod meets the restricted Pod Security profile, and mounts nothing of its host. Its init container copies the suite
+from the suite's image into a volume, from which the image under test runs it.
+"""
 
 from __future__ import annotations
 
@@ -15,16 +19,20 @@ from envbuild.config.kubernetes import ClusterSettings
 from envbuild.errors import InputError
 from envbuild.images import PYTHON
 from envbuild.runners.base import NAMELESS, suite_command
-from envbuild.runners.kubernetes.nodes import GPU
+from envbuild.runners.kubernetes.nodes import GPU, Term
+from envbuild.runners.kubernetes.objects import Object
 from envbuild.runners.kubernetes.pod_state import SUITE, TESTED
 from envbuild.suite.plan import ROOT, Plan
 from envbuild.util.text import read_text
 
-Object = dict[str, Any]
-CARRIED = "/envbuild-carried"  # where the suite's own image has it
-MANAGED = {"app.kubernetes.io/managed-by": "envbuild"}
-RUN_LABEL, HOST_LABEL, CELL_NOTE = "envbuild/run", "envbuild/host", "envbuild/cell"
+CARRIED = "/envbuild-carried"  # the folder in which the suite's image has the suite
+OWNER_LABEL = "envbuild/run"  # marks the Jobs of one results file
+HOST_LABEL = "envbuild/host"
+CELL_ANNOTATION = "envbuild/cell"
+_MANAGED_BY = {"app.kubernetes.io/managed-by": "envbuild"}
 _KEPT_FOR = 24 * 3600  # seconds for which a finished Job waits for an envbuild that was killed
+# Images ask for every GPU. The device plugin narrows that only for a container that was granted some.
+_NO_GPU = {"NVIDIA_VISIBLE_DEVICES": "void"}
 _UNPACK = f"""
 import os, shutil
 for folder, _, names in os.walk({CARRIED!r}):
@@ -38,58 +46,66 @@ with open({ROOT!r} + "/plan.json", "wb") as plan:
 
 
 def read_patch(path: Path | None) -> Object:
+    """Return the user's patch for the pod. Raises InputError for one that is malformed or changes what is tested."""
     if path is None:
         return {}
     try:
-        patch = json.loads(json.dumps(yaml.safe_load(read_text(path)), default=str))
+        patch = json.loads(json.dumps(yaml.safe_load(read_text(path)), default=str))  # YAML's dates become strings
     except (yaml.YAMLError, RecursionError, ValueError, TypeError) as error:
         raise InputError(f"{path} is not valid YAML", str(error)) from None
-    parts = list(patch.items()) if isinstance(patch, dict) else []
-    if not parts or not all(key in ("metadata", "spec") and isinstance(it, dict) for key, it in parts):
+    if not _is_pod_template(patch):
         raise InputError(f"{path} is not a pod template", "it takes `metadata` and `spec`, and nothing else")
-    _patched(_template("image", "suite", "", 1, None, [], ClusterSettings()), patch, path)
+    sample = unpatched_template("image", ClusterSettings(), suite_image="suite", gpus=1)
+    _patched(sample, patch, path)
     return dict(patch)
 
 
+def _is_pod_template(document: object) -> bool:
+    if not isinstance(document, dict) or not document:
+        return False
+    return all(key in ("metadata", "spec") and isinstance(section, dict) for key, section in document.items())
+
+
 def pod_template(
-    image: str, suite: str, plan: Plan, terms: Sequence[Sequence[Object]], settings: ClusterSettings, patch: Object
+    image: str, suite_image: str, plan: Plan, terms: Sequence[Term], settings: ClusterSettings, patch: Object
 ) -> Object:
+    """Return the template of a pod that carries out a plan in an image, on a node that meets one of the terms."""
     gpus = plan.device.count if plan.device.kind == "gpu" else 0
     # Kubernetes expands $(NAME) in a variable, and $$ is its way of writing $.
-    document = json.dumps({**plan.document(ROOT), "marked": True}).replace("$", "$$")
-    template = _template(image, suite, document, gpus, plan.settings.memory, terms, settings)
+    plan_text = json.dumps({**plan.document(ROOT), "marked": True}).replace("$", "$$")
+    template = unpatched_template(
+        image,
+        settings,
+        suite_image=suite_image,
+        plan_text=plan_text,
+        gpus=gpus,
+        memory=plan.settings.memory,
+        terms=terms,
+    )
     template["spec"]["activeDeadlineSeconds"] = plan.seconds + settings.queue_timeout  # it counts the pull too
     return _patched(template, patch, settings.patch)
 
 
-def _template(
+def unpatched_template(
     image: str,
-    suite: str,
-    plan: str,
-    gpus: int,
-    memory: int | None,
-    terms: Sequence[Sequence[Object]],
     settings: ClusterSettings,
+    *,
+    suite_image: str,
+    plan_text: str = "",
+    gpus: int = 0,
+    memory: int | None = None,
+    terms: Sequence[Term] = (),
 ) -> Object:
-    def container(name: str, image: str, command: Sequence[str], variables: Mapping[str, str]) -> Object:
-        return {
-            "name": name,
-            "image": image,
-            "command": list(command),
-            "env": [{"name": key, "value": value} for key, value in variables.items()],
-            "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
-            "terminationMessagePolicy": "FallbackToLogsOnError",
-            "volumeMounts": [
-                {"name": "suite", "mountPath": ROOT, "readOnly": name == TESTED},
-                {"name": "work", "mountPath": f"{ROOT}/work"},
-                {"name": "shm", "mountPath": "/dev/shm"},
-            ],
-        }
-
-    # Images ask for every GPU. The device plugin narrows that for a container that was granted some.
-    no_gpu = {"NVIDIA_VISIBLE_DEVICES": "void"}
-    tested = container(TESTED, image, suite_command(PYTHON), {} if gpus else no_gpu)
-    limits = {key: str(value) for key, value in ((GPU, gpus), ("memory", memory)) if value}
+    """Return a pod's template, as yet without its deadline and the user's patch."""
+    unpacker = _container(SUITE, suite_image, [PYTHON, "-ISc", _UNPACK], {**_NO_GPU, "ENVBUILD_PLAN": plan_text})
+    tested = _container(TESTED, image, suite_command(PYTHON), {} if gpus else _NO_GPU)
+    limits = {}
+    tolerations = list(settings.tolerations)
+    if gpus:
+        limits[GPU] = str(gpus)
+        tolerations.append({"key": GPU, "operator": "Exists", "effect": "NoSchedule"})
+    if memory:
+        limits["memory"] = str(memory)
     user, group = map(int, NAMELESS.split(":"))
     spec: Object = {
         "restartPolicy": "Never",
@@ -103,16 +119,14 @@ def _template(
             "runAsGroup": group,
             "seccompProfile": {"type": "RuntimeDefault"},
         },
-        "initContainers": [container(SUITE, suite, [PYTHON, "-ISc", _UNPACK], {**no_gpu, "ENVBUILD_PLAN": plan})],
+        "initContainers": [unpacker],
         "containers": [{**tested, "resources": {"limits": limits}}],
         "volumes": [
-            *({"name": name, "emptyDir": {}} for name in ("suite", "work")),
+            {"name": "suite", "emptyDir": {}},
+            {"name": "work", "emptyDir": {}},
             {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "1Gi"}},
         ],
-        "tolerations": [
-            *settings.tolerations,
-            *[{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}] * bool(gpus),
-        ],
+        "tolerations": tolerations,
         "imagePullSecrets": [{"name": name} for name in settings.pull_secrets],
     }
     if settings.runtime_class:
@@ -123,53 +137,100 @@ def _template(
     return {"metadata": {}, "spec": spec}
 
 
-def _merged(old: Any, new: Any) -> Any:
-    """Tables merge, and a null takes a key away. Lists merge by name, or else add up."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        return {
-            key: _merged(old.get(key), new[key]) if key in new else old[key]
-            for key in old | new
-            if new.get(key, 0) is not None
-        }
-    if isinstance(old, list) and isinstance(new, list):
-        by_name = {it["name"] if isinstance(it, dict) and "name" in it else at: it for at, it in enumerate(old)}
-        for at, item in enumerate(new, len(old)):
-            key = str(item["name"]) if isinstance(item, dict) and "name" in item else at
-            by_name[key] = _merged(by_name.get(key), item)
-        return list(by_name.values())
-    return copy.deepcopy(new)
+def _container(name: str, image: str, command: Sequence[str], variables: Mapping[str, str]) -> Object:
+    return {
+        "name": name,
+        "image": image,
+        "command": list(command),
+        "env": [{"name": key, "value": value} for key, value in variables.items()],
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": [
+            {"name": "suite", "mountPath": ROOT, "readOnly": name == TESTED},
+            {"name": "work", "mountPath": f"{ROOT}/work"},
+            {"name": "shm", "mountPath": "/dev/shm"},
+        ],
+    }
 
 
 def what_runs(spec: Object) -> object:
-    """All that decides what is tested. An admission hook may move an image to a mirror, which keeps its digest."""
-    ours = [it for it in (*spec.get("initContainers", ()), *spec["containers"]) if it["name"] in (SUITE, TESTED)]
-    return spec["restartPolicy"], [(it["image"].rpartition("@")[2], it["command"], it.get("args")) for it in ours]
+    """Return the parts of a pod's spec that decide what is tested, for comparing.
+
+    An image counts by its digest alone, since an admission hook may move it to a mirror.
+    """
+    programs = []
+    for container in (*spec.get("initContainers", ()), *spec["containers"]):
+        if container["name"] in (SUITE, TESTED):
+            digest = container["image"].rpartition("@")[2]
+            programs.append((digest, container["command"], container.get("args")))
+    return spec["restartPolicy"], programs
 
 
 def _patched(template: Object, patch: Object, path: Path | None) -> Object:
+    """Return a template with a patch applied. Raises InputError if the pod would then test something else."""
     patched: Object = _merged(template, patch)
-    try:
-        same = what_runs(patched["spec"]) == what_runs(template["spec"])
-        same = same and all(isinstance(patched["metadata"].get(key, {}), dict) for key in ("labels", "annotations"))
-    except (KeyError, TypeError, AttributeError):
-        same = False
-    if not same:
+    if not _tests_the_same(patched, template):
         why = f"it must keep a pod's form, its restartPolicy, and the images and commands of {TESTED} and {SUITE}"
         raise InputError(f"{path} can't be applied", why)
     return patched
 
 
+def _tests_the_same(patched: Object, original: Object) -> bool:
+    """Tell whether a patched template still has a pod's form, and runs what the original does."""
+    try:
+        if what_runs(patched["spec"]) != what_runs(original["spec"]):
+            return False
+        return all(isinstance(patched["metadata"].get(key, {}), dict) for key in ("labels", "annotations"))
+    except (KeyError, TypeError, AttributeError):
+        return False
+
+
+def _merged(old: Any, new: Any) -> Any:
+    """Return a JSON value with another laid over it. Two tables or two lists merge, and any other value replaces."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return _merged_tables(old, new)
+    if isinstance(old, list) and isinstance(new, list):
+        return _merged_lists(old, new)
+    return copy.deepcopy(new)
+
+
+def _merged_tables(old: Object, new: Object) -> Object:
+    """Merge two tables key by key. A null takes its key away."""
+    merged = dict(old)
+    for key, value in new.items():
+        if value is None:
+            merged.pop(key, None)
+        else:
+            merged[key] = _merged(old.get(key), value)
+    return merged
+
+
+def _merged_lists(old: list[Any], new: list[Any]) -> list[Any]:
+    """Merge the items that have the same name, and append the others."""
+
+    def has_name(item: object) -> bool:
+        return isinstance(item, dict) and "name" in item
+
+    merged = {}  # each item by its name, or else by its position
+    for position, item in enumerate(old):
+        merged[item["name"] if has_name(item) else position] = item
+    for position, item in enumerate(new, len(old)):
+        key = str(item["name"]) if has_name(item) else position
+        merged[key] = _merged(merged.get(key), item)
+    return list(merged.values())
+
+
 def job_of(name: str, template: Object, labels: Mapping[str, str], cell_id: str, settings: ClusterSettings) -> Object:
-    """The Job gets the template's labels and annotations too, since that is where queues look."""
-    own = template["metadata"]
-    about = {
-        "labels": {**own.get("labels", {}), **MANAGED, **labels},
-        "annotations": {**own.get("annotations", {}), CELL_NOTE: cell_id},
+    """Return a Job that runs a pod once. It gets the pod's labels and annotations, since that is where queues look."""
+    pod_metadata = template["metadata"]
+    shared_metadata = {
+        "labels": {**pod_metadata.get("labels", {}), **_MANAGED_BY, **labels},
+        "annotations": {**pod_metadata.get("annotations", {}), CELL_ANNOTATION: cell_id},
     }
     spec = {
         "backoffLimit": 0,
         "activeDeadlineSeconds": template["spec"].get("activeDeadlineSeconds", 0) + 2 * settings.queue_timeout,
         "ttlSecondsAfterFinished": _KEPT_FOR,
-        "template": {**template, "metadata": {**own, **about}},
+        "template": {**template, "metadata": {**pod_metadata, **shared_metadata}},
     }
-    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name, **about}, "spec": spec}
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name, **shared_metadata}, "spec": spec}

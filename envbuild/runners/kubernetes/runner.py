@@ -11,9 +11,10 @@ from envbuild.errors import MachineError
 from envbuild.net.registry import Registry
 from envbuild.runners.base import Done, ImageUnderTest, Placement, SuiteTest
 from envbuild.runners.kubernetes import nodes
-from envbuild.runners.kubernetes.client import Api, ApiRefusedError, Object
+from envbuild.runners.kubernetes.client import Api, ApiRefusedError
 from envbuild.runners.kubernetes.job_queue import JobQueue, PodOutput, QueuedJob
 from envbuild.runners.kubernetes.manifest import pod_template, read_patch
+from envbuild.runners.kubernetes.objects import Object
 from envbuild.runners.kubernetes.suite_image import SuiteImages
 from envbuild.runners.placement import lacks_multi_gpu, why_cpu_only
 from envbuild.solver.model import Cell, Target
@@ -24,7 +25,7 @@ from envbuild.util.progress import Progress
 
 
 class KubernetesRunner:
-    """Submitted tests are collected, and become Jobs during `wait`."""
+    """Collects the submitted tests, and runs them as Jobs during `wait`."""
 
     needs_registry = True
 
@@ -62,9 +63,10 @@ class KubernetesRunner:
         self._unplaced = set(cell_ids)  # the Jobs that a killed session left for these are not ours to delete
 
     def _choose_device(self, wanted: str) -> Device:
+        """Return the device for --device. "auto" takes GPUs, unless no node has any and the matrix has no target."""
         if wanted == "cpu":
             return Device(why="--device cpu was given")
-        lacks_gpus = self._nodes and not any(map(nodes.has_gpus, self._nodes))
+        lacks_gpus = bool(self._nodes) and not any(nodes.has_gpus(node) for node in self._nodes)
         if wanted == "auto" and lacks_gpus and not self._project.context.targets:
             return Device(why="no node offers a GPU")
         return Device("gpu")
@@ -83,13 +85,15 @@ class KubernetesRunner:
         return [self._on_gpus(cell, target) for target in distinct.values()]
 
     def _on_gpus(self, cell: Cell, target: Target | None) -> Placement:
+        """Return the placement on a target's nodes, or with no target on any GPU node that can run the cell."""
         count = target.gpus if target and target.gpus else 1
         note = None
         if count > 1 and lacks_multi_gpu(cell):
             count = 1
             note = "testing on one GPU, because its recipe has no multi-gpu check"
         oldest_driver = self._project.catalog.driver_floor(cell.chosen.cuda)
-        terms = nodes.terms_for(target or Target(), oldest_driver[0] if oldest_driver else None, self._nodes)
+        oldest_branch = oldest_driver[0] if oldest_driver else None
+        terms = nodes.terms_for(target or Target(), oldest_branch, self._nodes)
         hardware = nodes.hardware_of(nodes.matching(self._nodes, terms))
         return Placement(
             device=Device("gpu", asked=count),
@@ -101,7 +105,7 @@ class KubernetesRunner:
         )
 
     def submit(self, test: SuiteTest, done: Done) -> None:
-        def take(outcome: PodOutput | Broken) -> None:
+        def on_outcome(outcome: PodOutput | Broken) -> None:
             done(outcome if isinstance(outcome, Broken) else _read(outcome, test))
 
         try:
@@ -111,15 +115,17 @@ class KubernetesRunner:
             return
         target = test.placement.target
         title = f"{test.title} on {target}" if target else test.title
-        self._submitted.append(QueuedJob(test.cell_id, title, template, take, fingerprint(test.key, template)))
+        key = fingerprint(test.key, template)
+        self._submitted.append(QueuedJob(test.cell_id, title, template, on_outcome, key))
 
     def _pod_template(self, test: SuiteTest) -> Object:
+        """Return the template of a test's pod, once the suite's image has been pushed."""
         reference = test.image.reference
         manifest = self._staging.manifest(reference.partition("@")[2])
         if manifest is None:
             raise MachineError(f"{reference} is no longer staged", hint="run again")
-        suite = self._suite_images.reference(test.cell_id, manifest, test.plan)
-        return pod_template(reference, suite, test.plan, test.placement.node_terms, self._settings, self._patch)
+        suite_image = self._suite_images.reference(test.cell_id, manifest, test.plan)
+        return pod_template(reference, suite_image, test.plan, test.placement.node_terms, self._settings, self._patch)
 
     def wait(self) -> None:
         jobs = self._submitted
@@ -128,10 +134,11 @@ class KubernetesRunner:
 
     def cancel(self) -> None:
         self._submitted = []
-        self._queue.watch.close()
+        self._queue.close()
 
 
 def _read(output: PodOutput, test: SuiteTest) -> SuiteOutput:
+    """Return the reports in a pod's log, and append the rest of it to the test's log."""
     with test.log.open("ab") as log:
         log.write(f"envbuild: on the node {output.node}\n".encode())
         return SuiteOutput(marked_reports(output.log, log), output.ending)
