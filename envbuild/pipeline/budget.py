@@ -1,4 +1,4 @@
-"""Keeping to --disk-budget: noting what each batch brings, and dropping that once its cells are done."""
+"""Keeps to --disk-budget, by recording what each batch of cells adds to the disk and removing that afterwards."""
 
 from __future__ import annotations
 
@@ -16,33 +16,52 @@ from envbuild.util.files import fingerprint, read_record, write_record
 
 
 class Budget:
-    """The note outlives a run that is cut short, so that the next one doesn't need a whole budget on top of it."""
+    """The record of what the latest batch has added.
+
+    It is a file that outlives a session which is cut short, so that the next doesn't need a whole budget on top.
+    """
 
     def __init__(self, builder: Builder, fetcher: Fetcher, results: Path) -> None:
-        self.builder, self.fetcher, self.lock = builder, fetcher, builder.lock
-        self._note = cache_dir() / "budgets" / f"{fingerprint(str(results.absolute()))}.json"
-        self._older = sorted(path.name.partition(".")[0] for path in layers_folder().glob("*.tar.gz"))
+        self._builder = builder
+        self._fetcher = fetcher
+        self._lock = builder.lock
+        self._record_path = cache_dir() / "budgets" / f"{fingerprint(str(results.absolute()))}.json"
+        # The layers that the cache had beforehand are never removed.
+        self._older_layers = sorted(path.name.partition(".")[0] for path in layers_folder().glob("*.tar.gz"))
 
-    def bring(self, cells: Sequence[Cell], absent: Collection[LockedFile]) -> None:
-        """Before those cells are built. `absent` has the files that the cache lacked when the run began."""
-        files = {file.sha256 for cell in cells for file in self.lock.files_of(cell.id) if file in absent}
-        write_record(self._note, {"cells": [cell.id for cell in cells], "files": sorted(files), "older": self._older})
+    def record_batch(self, cells: Sequence[Cell], absent: Collection[LockedFile]) -> None:
+        """Record the cells that are about to be built. `absent` has the files that the cache lacked at the start."""
+        downloads = {file.sha256 for file in self._files_of(cells) if file in absent}
+        record = {"cells": [cell.id for cell in cells], "files": sorted(downloads), "older": self._older_layers}
+        write_record(self._record_path, record)
 
     def drop(self, cells: Sequence[Cell], following: Sequence[Cell] = ()) -> list[str]:
-        """What was last brought for any of `cells`, less what the following ones need. Returns the cells dropped."""
-        if not (note := read_record(self._note)):
+        """Remove the recorded batch's downloads, and the images and layers of those of its cells that are in `cells`.
+
+        What the `following` cells need is kept. Return the ids of the cells whose images were removed.
+        """
+        record = read_record(self._record_path)
+        if not record:
             return []
-        kept = {*note["older"], *(layer.key for cell in following for layer in package_layers(self.lock, cell.id))}
+        kept_layers = set(record["older"])
+        for cell in following:
+            kept_layers.update(layer.key for layer in package_layers(self._lock, cell.id))
         dropped = []
         for cell in cells:
-            if cell.id in note["cells"] and (blueprint := find_cell_blueprint(cell, self.lock)):
-                self.builder.drop(cell, blueprint, kept)
+            if cell.id not in record["cells"]:
+                continue
+            if blueprint := find_cell_blueprint(cell, self._lock):
+                self._builder.drop(cell, blueprint, kept_layers)
                 dropped.append(cell.id)
-        needed = {file.sha256 for cell in following for file in self.lock.files_of(cell.id)}
-        for sha256 in set(note["files"]) - needed:
-            self.fetcher.drop(sha256)
+        kept_files = {file.sha256 for file in self._files_of(following)}
+        for sha256 in set(record["files"]) - kept_files:
+            self._fetcher.drop(sha256)
         self.close()
         return dropped
 
     def close(self) -> None:
-        self._note.unlink(missing_ok=True)
+        """Remove the record, so that whatever is left of its batch stays on the disk."""
+        self._record_path.unlink(missing_ok=True)
+
+    def _files_of(self, cells: Sequence[Cell]) -> list[LockedFile]:
+        return [file for cell in cells for file in self._lock.files_of(cell.id)]

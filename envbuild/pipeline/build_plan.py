@@ -72,7 +72,7 @@ class BuildPlan:
     @functools.cached_property
     def needs(self) -> list[DiskNeeds]:
         """The disk that each batch takes."""
-        return list(map(self.estimator.needs, self.batches))
+        return [self.estimator.needs(batch) for batch in self.batches]
 
     def check_prerequisites(self) -> None:
         """Raise MachineError for whatever is sure to be lacking."""
@@ -91,16 +91,17 @@ class BuildPlan:
         if not options.budget or not options.smoke or self._tester.runner.needs_registry:
             return []
         runs = self._standing_runs(cell)
-        if any(run.status == "failed" for run in runs) or (runs and self._is_pushed(cell, runs[0].config_digest)):
-            return runs
-        return []
+        if not runs:
+            return []
+        has_failed = any(run.status == "failed" for run in runs)
+        return runs if has_failed or self._is_pushed(cell, runs[0].config_digest) else []
 
     def _standing_runs(self, cell: Cell) -> list[Run]:
         """Return the runs that would be reused once the cell's image had been built."""
         blueprint = find_cell_blueprint(cell, self._lock)
         if blueprint is None:
             return []
-        probe = None
+        probe = None  # an image to start, so that the runner can identify its GPUs
         if self._tester.runner.device.kind == "gpu":
             builder = self._steps.builder
             base = builder.loader.find(builder.bases.blueprint(cell.chosen.image))
@@ -110,7 +111,9 @@ class BuildPlan:
         return self._tester.standing_runs(cell, blueprint.config_digest, probe)
 
     def _is_pushed(self, cell: Cell, config_digest: str | None) -> bool:
-        staging, publisher = self._steps.staging, self._steps.publisher
+        """Tell whether an image is already staged and published, as far as either was asked for."""
+        staging = self._steps.staging
+        publisher = self._steps.publisher
         if staging and not staging.find(cell.id, image_fingerprint(cell, self._lock), config_digest or ""):
             return False
         result = self._recorder.results[cell.id]
@@ -121,29 +124,33 @@ class BuildPlan:
     def forecast(self) -> Forecast:
         """Return what carrying out this plan would download, build and run."""
         downloads = self._downloads_by_cell()
-        layers = {
-            cell.id: needs.shares[cell.id][1]
-            for batch, needs in zip(self.batches, self.needs, strict=True)
-            for cell in batch
-        }
+        layer_bytes = self._layer_bytes_by_cell()
         cells = [
             CellForecast(
                 id=cell.id,
                 download_bytes=downloads.get(cell.id, 0),
-                build=cell.id in layers,
-                build_bytes=layers.get(cell.id, 0),
+                build=cell.id in layer_bytes,
+                build_bytes=layer_bytes.get(cell.id, 0),
                 run=self._steps.options.smoke and not self._standing_runs(cell),
             )
             for cell in self._cells
         ]
         return Forecast(
             download_bytes=sum(downloads.values()),
-            build_bytes=sum(layers.values()),
+            build_bytes=sum(layer_bytes.values()),
             disk_bytes=max((needs.total for needs in self.needs), default=0),
             batches=[[cell.id for cell in batch] for batch in self.batches],
             cells=cells,
             obstacle=self._obstacle(),
         )
+
+    def _layer_bytes_by_cell(self) -> dict[str, int]:
+        """Return the bytes of new layers that each cell adds, for the cells that have to be built."""
+        layer_bytes = {}
+        for batch, needs in zip(self.batches, self.needs, strict=True):
+            for cell in batch:
+                _, layer_bytes[cell.id] = needs.shares[cell.id]
+        return layer_bytes
 
     def _downloads_by_cell(self) -> dict[str, int]:
         """Return the bytes that each cell is the first to need. What the batch before needed too is still there."""
@@ -158,6 +165,7 @@ class BuildPlan:
         return downloads
 
     def _obstacle(self) -> str | None:
+        """Say what would stop the job before its first build, if anything would."""
         try:
             self.check_prerequisites()
             if self.batches:

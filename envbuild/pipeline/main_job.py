@@ -1,4 +1,4 @@
-"""The main job, from a selection of cells to their results. One cell's failure never stops the others."""
+"""Does the main job, from a selection of cells to their results. One cell's failure never stops the others."""
 
 from __future__ import annotations
 
@@ -81,6 +81,8 @@ def forecast(
 
 
 class _MainJob:
+    """One invocation of the main job, with all that it has opened. The `cleanup` stack closes those."""
+
     def __init__(
         self,
         selection: Selection,
@@ -98,7 +100,7 @@ class _MainJob:
         self._say_what_is_left_out(selection)
         suffix = selection.shard.suffix if selection.shard else ""
         results_file = options.results or project.state / f"results{suffix}.json"
-        read_stored_cells(results_file)
+        read_stored_cells(results_file)  # raises if the file can't be read
         self._staging = self._repository(options.stage or options.source)
         self._publisher = self._open_publisher()
 
@@ -140,8 +142,8 @@ class _MainJob:
         notes: list[str] = []
         for cell in selection.lockable:
             notes += left_out_notes("the image", collect_files(cell.chosen.image).left_out)
-            of_checks = collect_check_files(subject_of(cell, settings), settings)
-            notes += left_out_notes("the checks' files", of_checks.left_out)
+            check_files = collect_check_files(subject_of(cell, settings), settings)
+            notes += left_out_notes("the checks' files", check_files.left_out)
         for number in unmatched_overrides(selection.project, selection.cells):
             notes.append(
                 f"[[override]] number {number} matches no cell's release, CUDA and cuDNN, so no image gets it."
@@ -156,6 +158,7 @@ class _MainJob:
         return Uploader(repository.registry, self._store, self._progress, self._services.engine)
 
     def _open_publisher(self) -> Publisher | None:
+        """Return the publisher for --publish, if that was given. A key that can't sign is an error."""
         repository = self._repository(self._options.publish)
         if repository is None:
             return None
@@ -177,7 +180,9 @@ class _MainJob:
         return find_dataset(self._store, self._progress, images, device.kind == "gpu", download=may_download)
 
     def _open_scheduler(self, pools: WorkerPools, cleanup: contextlib.ExitStack) -> Scheduler:
-        options, project = self._options, self._selection.project
+        """Set up all that builds images on the engine."""
+        options = self._options
+        project = self._selection.project
         engine = self._services.engine()
         fetcher = Fetcher(self._store, Uv(self._store.http, project.folder), self._progress)
         cleanup.callback(fetcher.close)
@@ -202,11 +207,13 @@ class _MainJob:
         return Scheduler(steps, self._tester, self._recorder, fetcher, pools)
 
     def forecast(self) -> tuple[Selection, list[CellResult], Forecast]:
+        """Return the locked selection, its cells, and what `run` would do."""
         require_locked(self._selection.faults)
         assert self._scheduler
         return self._selection, self._selected_results(), self._scheduler.plan(self._selection.allowed).forecast()
 
     def run(self) -> BuildSummary:
+        """Do the job, write the results file, and return what happened."""
         selection, recorder = self._selection, self._recorder
         first = None
         if self._options.first:
@@ -234,6 +241,7 @@ class _MainJob:
         return [self._recorder.results[cell.id] for cell in self._selection.selected]
 
     def _work_on(self, cells: Sequence[Cell]) -> None:
+        """Build and test these cells. A runner that needs a registry tests them once all are staged."""
         if self._scheduler:
             self._scheduler.run(cells)
         if self._runner.needs_registry:
@@ -257,7 +265,8 @@ class _MainJob:
             raise fault
         registry = self._staging.registry
         manifest = staged_manifest(registry, cell.id, image_fingerprint(cell, self._selection.lock))
-        reference, digest = f"{registry.name}@{manifest.digest}", manifest.config_digest
+        reference = f"{registry.name}@{manifest.digest}"
+        digest = manifest.config_digest
         assert digest
         if self._options.stage and self._recorder.results[cell.id].staged != reference:
             raise MachineError(f"another run has staged another image of {cell.id}", hint="run again")
@@ -266,7 +275,10 @@ class _MainJob:
         return ImageUnderTest(reference=reference, config_digest=digest)
 
     def _first_that_passes(self, cells: Sequence[Cell]) -> str | None:
-        """Try the frameworks in the matrix's order, and of each the newest cells first."""
+        """Work on one cell after another, and return the id of the first that passes.
+
+        The frameworks come in the matrix's order, and of each the newest cells come first.
+        """
         frameworks = list(dict.fromkeys(cell.framework for cell in cells))
 
         def preference(cell: Cell) -> tuple[object, ...]:

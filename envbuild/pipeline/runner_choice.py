@@ -1,4 +1,4 @@
-"""Opens the runner that --runner names. A new kind of runner gets a function and a row here."""
+"""Opens the runner that --runner names. A new kind of runner gets a function here, and an entry in RUNNERS."""
 
 from __future__ import annotations
 
@@ -31,7 +31,9 @@ class RunnerContext:
 
 
 def _docker(context: RunnerContext) -> Runner:
-    options, progress = context.options, context.services.progress
+    """Open a runner on the Docker engine."""
+    options = context.options
+    progress = context.services.progress
     engine = context.services.engine()
     device = Device(why="--no-smoke was given")
     if options.smoke:
@@ -42,10 +44,12 @@ def _docker(context: RunnerContext) -> Runner:
 
 
 def _kubernetes(context: RunnerContext) -> Runner:
+    """Open a runner on a cluster. The flags take precedence over the matrix file's settings."""
     from envbuild.runners.kubernetes.runner import KubernetesRunner  # its client library loads slowly
 
     assert context.staging
-    options, project = context.options, context.selection.project
+    options = context.options
+    project = context.selection.project
     settings = replace(
         project.cluster,
         namespace=options.namespace or project.cluster.namespace,

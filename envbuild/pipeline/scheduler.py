@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Sequence
 
 from envbuild.engine.cleanup import find_leftovers
@@ -29,7 +30,7 @@ from envbuild.util.pools import WorkerPools
 
 
 class Scheduler:
-    """Steps run on worker threads, and this class records their results on the main thread.
+    """Runs the cells' steps on worker threads, and records what became of them on the main thread.
 
     For a runner that needs a registry it only builds and stages. The caller then tests the staged images.
     """
@@ -68,7 +69,7 @@ class Scheduler:
             raise
 
     def _run(self, cells: Sequence[Cell]) -> None:
-        if self._options.budget:
+        if self._options.budget:  # a session that was cut short may have left its last batch
             with self._building():
                 self._budget.drop([cell for cell in cells if cell.id not in self._steps.selection.faults])
         plan = self.plan(cells)
@@ -82,7 +83,7 @@ class Scheduler:
         for cell, built in plan.ready:
             self._start(CellTask(cell, self._tester.new_log(cell), built))
         self._builder.expect([cell for batch in plan.batches for cell in batch])
-        for batch, following in zip(plan.batches, [*plan.batches[1:], []], strict=False):
+        for batch, following in itertools.zip_longest(plan.batches, plan.batches[1:], fillvalue=()):
             self._run_batch(plan, batch, following)
         self._pools.finish()
         self._budget.close()
@@ -106,23 +107,23 @@ class Scheduler:
             find_leftovers(self._engine, is_over).remove(self._engine)
 
     def _building(self) -> contextlib.AbstractContextManager[bool]:
-        """Let one process build at a time, since a load leaves out the layers that other images hold."""
+        """Return the lock that lets one process build at a time, since a load leaves out layers that others hold."""
         return process_lock(cache_dir() / "build.lock", self._progress, "building")
 
     def _run_batch(self, plan: BuildPlan, batch: Sequence[Cell], following: Sequence[Cell]) -> None:
+        """Build a batch of cells. If another follows, also wait for their tests and pushes, and then drop them."""
         by_id = {cell.id: cell for cell in batch}
         order = spread_order({cell_id: plan.estimator.stacks[cell_id] for cell_id in by_id})
         cells = [by_id[cell_id] for cell_id in order]
         for cell in cells:
-            files = [file for layer in package_layers(self._builder.lock, cell.id).values() for file in layer]
-            self._fetcher.request(files, cell.chosen, python_of(files), glibc_of(cell))
+            self._start_downloads(cell)
         with self._building() as had_to_wait:
             if had_to_wait:  # the other process may have been killed
                 find_leftovers(self._engine).remove(self._engine)
             self._builder.loader.look_again()
             found = {cell.id: self._builder.find(cell) for cell in cells}  # it may also have built some of these
             if self._options.budget:
-                self._budget.bring([cell for cell in cells if not found[cell.id]], plan.estimator.absent)
+                self._budget.record_batch([cell for cell in cells if not found[cell.id]], plan.estimator.absent)
             for cell in cells:
                 self._start(CellTask(cell, self._tester.new_log(cell), found[cell.id]))
             self._pools.finish("build")
@@ -132,7 +133,13 @@ class Scheduler:
             with self._building():
                 self.dropped.update(self._budget.drop(batch, following))
 
+    def _start_downloads(self, cell: Cell) -> None:
+        files_by_layer = package_layers(self._builder.lock, cell.id)
+        files = [file for layer_files in files_by_layer.values() for file in layer_files]
+        self._fetcher.request(files, cell.chosen, python_of(files), glibc_of(cell))
+
     def _start(self, task: CellTask) -> None:
+        """Start getting a cell's image, or record the fault that keeps it from having one."""
         if not task.built:
             self._steps.make_base(task)  # on this thread, where an interrupt reaches mmdebstrap and apt
         if task.fault:
@@ -141,6 +148,7 @@ class Scheduler:
             self._pools.start("build", functools.partial(self._steps.get_image, task), self._after_build)
 
     def _after_build(self, task: CellTask) -> None:
+        """Record a cell's image or its fault. An image goes on to its tests, and then to its push."""
         cell = task.cell
         if task.fault:
             self._tester.record_fault(cell, task.fault, task.log)
@@ -161,16 +169,17 @@ class Scheduler:
         """Start pushing an image, unless it has just failed, or has failed before and is not being tested again."""
         result = self._recorder.results[task.cell.id]
         attempts = self._recorder.attempts[task.cell.id]
-        has_failed = any(run.status == "failed" for run in (attempts if self._options.smoke else result.runs))
+        runs = attempts if self._options.smoke else result.runs
+        has_failed = any(run.status == "failed" for run in runs)
         if has_failed or not (self._options.stage or self._steps.publisher):
             return
         may_publish = not any(run.error for run in attempts)
         self._pools.start("push", functools.partial(self._steps.push, task, result, may_publish), self._after_push)
 
     def _after_push(self, task: CellTask) -> None:
+        """Record where an image was staged, and any fault of its push."""
         if task.fault:  # an error beside the cell's run, which still stands
-            self._recorder.record_run(
-                task.cell, Run(device=self._tester.runner.device.kind, error=task.fault.described)
-            )
+            error_run = Run(device=self._tester.runner.device.kind, error=task.fault.described)
+            self._recorder.record_run(task.cell, error_run)
         if task.staged:
             self._recorder.record_staged(task.cell, task.staged)

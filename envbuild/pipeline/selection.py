@@ -56,8 +56,9 @@ class Selection:
         """The matched cells of this shard."""
         if self.shard is None:
             return self.matched
-        own = {cell.id for cell in self.parts(self.shard.total)[self.shard.number - 1]}
-        return [cell for cell in self.matched if cell.id in own]
+        part = self.parts(self.shard.total)[self.shard.number - 1]
+        ids = {cell.id for cell in part}
+        return [cell for cell in self.matched if cell.id in ids]
 
     @functools.cached_property
     def allowed(self) -> list[Cell]:
@@ -94,8 +95,11 @@ class Selection:
         if cell.reasons or not self.project.context.ignored:
             return ()
         strict = self._strict_solver.solve(cell.pinned)
-        of_targets = [reason for target, reasons in strict.unserved if target in cell.serves for reason in reasons]
-        return (*strict.reasons, *of_targets)
+        reasons = list(strict.reasons)
+        for target, target_reasons in strict.unserved:
+            if target in cell.serves:
+                reasons += target_reasons
+        return tuple(reasons)
 
     @functools.cached_property
     def _strict_solver(self) -> Solver:
@@ -141,7 +145,8 @@ def lock_selection(
 
 def _without_pins(selection: Selection) -> Selection:
     """Forget what the lock chose for the matched cells, and solve them again."""
-    project, old = selection.project, selection.lock
+    project = selection.project
+    old = selection.lock
     others = [cell for cell in selection.solved if not selects(selection.only, cell.id, cell.framework)]
     cells = {cell.id: old.cells[cell.id] for cell in others if cell.id in old.cells}
     requests = {cell.request.key for cell in others}

@@ -1,4 +1,4 @@
-"""The slow work on one cell's image: getting it, and pushing it. Each step may run on any thread."""
+"""Does the slow work on one cell's image: getting it, and pushing it. Each step may run on any thread."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ class CellTask:
 
 @dataclass(frozen=True, kw_only=True)
 class CellSteps:
-    """Each step changes only the task that it is given, and returns that. The scheduler records what happened."""
+    """The steps that a cell goes through.
+
+    Each changes only the task that it is given, and returns that. The scheduler records what happened.
+    """
 
     selection: Selection
     options: BuildOptions

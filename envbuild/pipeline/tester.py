@@ -106,10 +106,12 @@ class Tester:
         return Plan(subject_of(cell, settings), settings, placement.device, self._dataset)
 
     def _inputs(self, cell: Cell, image: ImageUnderTest, placement: Placement) -> str:
+        """Return the hash of all that would go into a run of this image in this place."""
         plan = self._plan(cell, placement)
         return run_fingerprint(image.config_digest, self._recorder.standard(cell), plan, placement)
 
     def _earlier_run(self, cell: Cell, image: ImageUnderTest, placement: Placement) -> Run | None:
+        """Return the stored run that spares this test, if there is one and --rerun was not given."""
         if self._recorder.rerun:
             return None
         return reusable_run(self._recorder.results[cell.id].runs, self._inputs(cell, image, placement), placement)
@@ -126,6 +128,7 @@ class Tester:
         )
 
     def _record(self, cell: Cell, test: SuiteTest, run: Run) -> None:
+        """Record a graded run with its target. It gets `inputs` only if it may be reused."""
         target = test.placement.target
         changes = {
             "target": StoredTarget.of(target).label if target else None,
