@@ -57,7 +57,7 @@ class Reader:
         """Read a version of CUDA, cuDNN, Python or the driver. One that is left open is empty."""
         return self.read(axis, typed, functools.partial(parse_version, axis)) or ()
 
-    def target(self, gpu: str | None, driver: str | None, own_gpus: Sequence[Gpu] = ()) -> Target | None:
+    def target(self, gpu: str | None, driver: str | None, extra_gpus: Sequence[Gpu] = ()) -> Target | None:
         """Read --gpu and --driver as one machine. The GPU "auto" stands for this host's."""
         version = self.version("driver", driver) or None
         if gpu and gpu.strip().lower() == "auto":
@@ -65,7 +65,7 @@ class Reader:
 
             here = this_machine()
             return Target(here.gpu, version or here.driver)
-        model = self.read("gpu", gpu, lambda name: find_gpu(name, own_gpus))
+        model = self.read("gpu", gpu, lambda name: find_gpu(name, extra_gpus))
         return Target(model, version) if model or version else None
 
     def finish(self) -> None:
@@ -104,8 +104,12 @@ def check_choice(flag: str, value: str | None, choices: Sequence[str] = ()) -> N
 
 def check_count(flag: str, value: int | None, most: int | None = None) -> None:
     """Refuse a count that is below one or above its limit."""
-    if value is not None and not 1 <= value <= (most or value):
-        raise InputError(f"--{flag}: {value} is not " + (f"between 1 and {most}" if most else "1 or more"))
+    if value is None:
+        return
+    if most and not 1 <= value <= most:
+        raise InputError(f"--{flag}: {value} is not between 1 and {most}")
+    if value < 1:
+        raise InputError(f"--{flag}: {value} is not 1 or more")
 
 
 def read_shard(typed: str | None) -> Shard | None:

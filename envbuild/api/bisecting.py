@@ -7,14 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from envbuild.api.arguments import (
-    MATRIX,
-    DeviceName,
-    PathLike,
-    Texts,
-    check_choice,
-    texts,
-)
+from envbuild.api.arguments import MATRIX, DeviceName, PathLike, Texts, check_choice, texts
 from envbuild.api.session import Session, working_in
 from envbuild.config.project import load_project
 from envbuild.gate.bisect import Bisection, BisectStep

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from envbuild.pipeline.options import BuildOptions
 
 
+# Each flag, with those that it can't be combined with.
 _CONTRADICTIONS = {
     "--stage": ["--from"],
     "--from": ["--disk-budget", "--no-smoke", "--dry-run"],
@@ -84,6 +85,7 @@ class MatrixResult:
         return exit_code_of(statuses) or refusal or self._unless_empty()
 
     def _unless_empty(self) -> int:
+        """Return the exit code for success, unless there was nothing to build."""
         return 0 if self.has_work else NEGATIVE
 
     def json(self) -> dict[str, Any]:
@@ -211,10 +213,10 @@ def github_only_lists() -> InputError:
 def _check_build_flags(flags: Mapping[str, object], does_main_job: bool) -> None:
     """Refuse flags that contradict each other, or that would have no effect."""
     given = [name for name, value in flags.items() if value]
-    for one, others in _CONTRADICTIONS.items():
+    for flag, others in _CONTRADICTIONS.items():
         for other in others:
-            if one in given and other in given:
-                raise InputError(f"{one} and {other} contradict each other")
+            if flag in given and other in given:
+                raise InputError(f"{flag} and {other} contradict each other")
     if given and not does_main_job:
         raise InputError(f"{given[0]} has no effect without --build")
     for name in ("--level", "--key"):
@@ -223,6 +225,7 @@ def _check_build_flags(flags: Mapping[str, object], does_main_job: bool) -> None
 
 
 def _ci_jobs(selection: Selection, count: int | None) -> list[CiJob]:
+    """Cut the cells into at most `count` shards, and return a CI job for each. By default each cell gets its own."""
     if not selection.has_work:
         raise EnvbuildError("there is nothing to build", "every cell is rejected", "`envbuild matrix` says why")
     parts = selection.parts(count or MOST, none_empty=True)

@@ -105,12 +105,14 @@ def check(
     if framework is None and not (gpu or driver):
         raise InputError("name a --framework", hint="or name a machine with --gpu, to see what it can run")
     with working_in(session) as services:
-        catalog, context, own_gpus = _facts(file, texts(ignore_rule))
+        catalog, context, extra_gpus = _facts(file, texts(ignore_rule))
         reader = Reader()
         spec = reader.read("framework", framework, lambda text: parse_frameworks(text, catalog.recipes))
         versions = (reader.version("cuda", cuda), reader.version("cudnn", cudnn), reader.version("python", python))
         extra_axes = _read_axes(reader, texts(axis), context.axes)
-        target = replace(reader.target(gpu, driver, own_gpus) or Target(), forward_compatibility=forward_compatibility)
+        target = replace(
+            reader.target(gpu, driver, extra_gpus) or Target(), forward_compatibility=forward_compatibility
+        )
         for package in texts(with_):
             reader.read("with", package, check_requirement)
         reader.finish()
@@ -161,6 +163,7 @@ def _read_axes(reader: Reader, typed: Sequence[str], known: Mapping[str, Axis]) 
 
 
 def _summary(catalog: Catalog, target: Target, answers: Sequence[CheckAnswer]) -> MachineSummary:
+    """Return a machine's limits, with the answers for each framework."""
     releases = {}
     for name in catalog.frameworks:
         versions = [build.version for build in catalog.builds(name)]

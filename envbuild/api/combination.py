@@ -1,10 +1,10 @@
-"""The answer to `envbuild check`: the solver's verdict, held against the resolver where extra packages are named."""
+"""Judges one combination for `check`: by the solver's rules, and by the resolver where extra packages are named."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -19,13 +19,19 @@ from envbuild.solver.supply import from_conda
 from envbuild.util.versions import dotted, driver_text
 
 if TYPE_CHECKING:
+    from packaging.version import Version
+
     from envbuild.lock.wheels import WheelResolver
 
-MOST_RESOLUTIONS = 4  # of neighbouring releases; each takes a second or more
+_NEAREST_RELEASES = 4  # how many of a framework's releases are tried; each takes the resolver a second or more
+
+Change = dict[str, Any]  # the new value of each option that changes
 
 
 @dataclass(frozen=True)
 class CheckAnswer:
+    """A judged combination. A rejected one comes with fixes, and an allowed one with the way to install it."""
+
     cell: Cell
     fixes: Sequence[Fix] = ()
     install: Install | None = None
@@ -33,9 +39,13 @@ class CheckAnswer:
 
     @property
     def verdict(self) -> Literal["ok", "rejected", "unknown"]:
-        return "rejected" if self.cell.reasons else "unknown" if self.cell.support == "unknown" else "ok"
+        """Whether the combination works, can't work, or has to be built to tell."""
+        if self.cell.reasons:
+            return "rejected"
+        return "unknown" if self.cell.support == "unknown" else "ok"
 
     def json(self) -> dict[str, Any]:
+        """Return the answer as `check --json` prints it."""
         cell = self.cell.json()
         return {
             "verdict": self.verdict,
@@ -50,29 +60,32 @@ class CheckAnswer:
 
 
 class CombinationChecker:
+    """Answers queries. Only those with extra packages use the network, with the index settings found from `folder`."""
+
     def __init__(self, checker: Checker, folder: Path, services: Services) -> None:
+        self._checker = checker
+        self._catalog = checker.catalog
+        self._folder = folder
         self._services = services
-        self.checker, self.folder = checker, folder
-        self._conflicts: dict[object, Reason | None] = {}
-        self._unreachable: set[str | None] = set()
+        self._conflicts: dict[object, Reason | None] = {}  # the resolver's answers so far
+        self._unreachable_hosts: set[str | None] = set()  # None stands for the default index
 
     def answer(self, query: Query) -> CheckAnswer:
-        cell = self.checker.check(query)
+        """Judge a combination. If the resolver can't do its work, the rules' verdict stands, with a warning."""
+        cell = self._checker.check(query)
         if cell.reasons:
-            return CheckAnswer(cell, self._fixes_of_rules(query))
+            return CheckAnswer(cell, fixes=self._fixes_for_rules(query))
         try:
             cell = self._installable(query, cell)
         except MachineError as error:
-            message = f"the extra packages couldn't be resolved: {error.what}: {' '.join(error.why.split())[:200]}"
-            warning = Reason("resolution", "package", message, "uv", "unknown")
-            cell = cell._replace(warnings=(*cell.warnings, warning))
+            cell = cell._replace(warnings=(*cell.warnings, _unresolved_warning(error)))
         if cell.reasons:
-            return CheckAnswer(cell, self._working(query, self._fixes_of_packages(query)))
-        install = install_for(self.checker.catalog, cell)
+            return CheckAnswer(cell, fixes=self._working_fixes(query, self._changes_for_packages(query)))
+        install = install_for(self._catalog, cell)
         if query.request.cudnn and cell.cudnn is None:
             install.notes.append(f"--cudnn has no effect, as {cell.framework} doesn't need cuDNN.")
-        floor = self.checker.catalog.driver_floor(cell.chosen.cuda) if cell.cuda else None
-        return CheckAnswer(cell, (), install, driver_text(floor) if floor else None)
+        oldest_driver = self._catalog.driver_floor(cell.chosen.cuda) if cell.cuda else None
+        return CheckAnswer(cell, install=install, driver=driver_text(oldest_driver) if oldest_driver else None)
 
     @functools.cached_property
     def _resolver(self) -> WheelResolver:
@@ -80,87 +93,124 @@ class CombinationChecker:
         from envbuild.net.uv import Uv
 
         store = self._services.store()
-        return WheelResolver(self.checker.catalog, Uv(store.http, self.folder), store, self.checker.context)
+        return WheelResolver(self._catalog, Uv(store.http, self._folder), store, self._checker.context)
 
     def _conflict(self, cell: Cell) -> Reason | None:
+        """Return the reason why the resolver refuses a cell's extra packages, if it does. It is asked only once."""
         stack = cell.chosen
         if not stack.image.packages or stack.image.conda:  # what conda supplies is known only once it is locked
             return None
-        from envbuild.lock.wheels import RejectedError
-
-        key = cell.id, stack.build, stack.image.packages, stack.image.glibc
+        key = (cell.id, stack.build, stack.image.packages, stack.image.glibc)
         if key not in self._conflicts:
-            try:
-                unpublished = any(warning.rule in ("cuda-wheels", "cudnn-wheels") for warning in cell.warnings)
-                if unpublished or from_conda(*stack[:3]):
-                    self._resolver.resolve_without_cuda(stack, glibc_of(cell))
-                else:
-                    self._resolver.resolve(stack, stack.python, glibc_of(cell), {})
-                self._conflicts[key] = None
-            except RejectedError as error:
-                self._conflicts[key] = error.reason
+            self._conflicts[key] = self._ask_resolver(cell)
         return self._conflicts[key]
 
+    def _ask_resolver(self, cell: Cell) -> Reason | None:
+        from envbuild.lock.wheels import RejectedError
+
+        stack = cell.chosen
+        lacks_cuda_wheels = any(warning.rule in ("cuda-wheels", "cudnn-wheels") for warning in cell.warnings)
+        try:
+            if lacks_cuda_wheels or from_conda(stack.build, stack.cuda, stack.cudnn):
+                self._resolver.resolve_without_cuda(stack, glibc_of(cell))
+            else:
+                self._resolver.resolve(stack, stack.python, glibc_of(cell), {})
+        except RejectedError as error:
+            return error.reason
+        return None
+
+    def _resolves(self, cell: Cell) -> bool:
+        """Tell whether a cell's extra packages are known to resolve. An index that has failed is not asked again."""
+        index = cell.chosen.build.index
+        host = urlsplit(index.url).netloc if index else None
+        if cell.chosen.image.packages and host in self._unreachable_hosts:
+            return False
+        try:
+            return self._conflict(cell) is None
+        except MachineError:
+            self._unreachable_hosts.add(host)
+            return False
+
+    def _cell_if_it_works(self, query: Query) -> Cell | None:
+        """Return a query's cell if it passes both the rules and the resolver."""
+        cell = self._checker.passes(query)
+        return cell if cell and self._resolves(cell) else None
+
     def _installable(self, query: Query, cell: Cell) -> Cell:
-        """The packages have a say in the axes that the user left open."""
+        """Return the cell if its extra packages resolve, or else the nearest that the query allows in which they do.
+
+        The packages thus have a say in the axes that were left open. With no such cell, this one comes back rejected.
+        """
         conflict = self._conflict(cell)
         if conflict is None:
             return cell
-        for change in self._neighbours(query, cell, within=True):
-            if (other := self.checker.passes(query.changed(change))) and self._resolves(other):
-                return other
+        for change in self._neighbours(query, cell, within_query=True):
+            if neighbour := self._cell_if_it_works(query.changed(change)):
+                return neighbour
         return cell.rejected(conflict)
 
-    def _neighbours(self, query: Query, cell: Cell, within: bool) -> Iterator[dict[str, str]]:
-        """Other releases and Pythons, nearest first: those that the query allows, or those that it rules out."""
-        request, build = query.request, cell.chosen.build
-        releases = list(dict.fromkeys(it.version for it in self.checker.catalog.builds(cell.framework)))
-        here = sum(release > build.version for release in releases)
-        nearest = sorted(releases, key=lambda release: abs(releases.index(release) - here))
-        hinted = None
-        with contextlib.suppress(MachineError):
-            versions = request.spec.versions if within else ""
-            hinted = self._resolver.newest_release_with(cell.chosen, glibc_of(cell), versions)
-        for release in [*(it for it in releases if it == hinted), *nearest[:MOST_RESOLUTIONS]]:
-            if request.spec.versions.contains(release) == within and release != build.version:
+    def _neighbours(self, query: Query, cell: Cell, within_query: bool) -> Iterator[Change]:
+        """Yield changes of the release, then of Python, then of CUDA's major.
+
+        With `within_query` they are those that the query leaves open, and otherwise those that it rules out.
+        """
+        request = query.request
+        build = cell.chosen.build
+        for release in self._releases_to_try(cell, request.spec.versions if within_query else ""):
+            if release != build.version and request.spec.versions.contains(release) == within_query:
                 yield {"framework": str(request.spec.pinned(release))}
-        if within == (len(request.python) < 2):
-            for python in sorted(build.pythons, key=lambda it: abs(it[1] - cell.chosen.python[1])):
+        python_is_open = len(request.python) < 2
+        if python_is_open == within_query:
+            chosen_minor = cell.chosen.python[1]
+            for python in sorted(build.pythons, key=lambda version: abs(version[1] - chosen_minor)):
                 yield {"python": dotted(python)}
-        if within == (len(request.cuda) < 2):
-            for other in self.checker.catalog.builds(cell.framework):
+        cuda_is_open = len(request.cuda) < 2
+        if cuda_is_open == within_query:
+            for other in self._catalog.builds(cell.framework):
                 if other.version == build.version and other.cuda[:1] != build.cuda[:1]:
                     yield {"cuda": dotted(other.default_cuda or other.cuda)}
 
-    def _fixes_of_packages(self, query: Query) -> Iterator[dict[str, Any]]:
-        yield from self._neighbours(query, self.checker.check(query), within=False)
+    def _releases_to_try(self, cell: Cell, specifier: object) -> list[Version]:
+        """Return the framework's release that the resolver would pick within a specifier, then the nearest ones."""
+        releases = list(dict.fromkeys(build.version for build in self._catalog.builds(cell.framework)))  # newest first
+        position = sum(release > cell.chosen.build.version for release in releases)
+        nearest = sorted(releases, key=lambda release: abs(releases.index(release) - position))
+        picked = None
+        with contextlib.suppress(MachineError):
+            picked = self._resolver.newest_release_with(cell.chosen, glibc_of(cell), specifier)
+        return [release for release in releases if release == picked] + nearest[:_NEAREST_RELEASES]
+
+    def _changes_for_packages(self, query: Query) -> Iterator[Change]:
+        """Yield the changes that might mend a combination whose extra packages don't resolve."""
+        yield from self._neighbours(query, self._checker.check(query), within_query=False)
         yield from package_fixes(query)
 
-    def _working(self, query: Query, changes: Iterator[dict[str, Any]]) -> list[Fix]:
-        """The first change to each option that passes both the rules and the resolver."""
-        fixes: dict[tuple[str, ...], Fix] = {}
-        for change in changes:
-            cell = None if tuple(change) in fixes else self.checker.passes(query.changed(change))
-            if cell and self._resolves(cell):
-                fixes[tuple(change)] = Fix(wording(query, change), change, cell)
-        return list(fixes.values())[:MOST_FIXES]
-
-    def _resolves(self, cell: Cell) -> bool:
-        """What can't be checked is not offered, and an index that doesn't answer is asked once."""
-        index = cell.chosen.build.index
-        host = urlsplit(index.url).netloc if index else None
-        try:
-            return not (cell.chosen.image.packages and host in self._unreachable) and not self._conflict(cell)
-        except MachineError:
-            self._unreachable.add(host)
-            return False
-
-    def _fixes_of_rules(self, query: Query) -> list[Fix]:
-        fixes = self.checker.fixes(query)
+    def _fixes_for_rules(self, query: Query) -> list[Fix]:
+        """Return the fixes for a combination that the rules reject. Extra packages change only as a last resort."""
+        fixes = self._checker.fixes(query)
         if not query.packages:
             return fixes
-        if working := self._working(query, (dict(fix.change) for fix in fixes)):
+        if working := self._working_fixes(query, [dict(fix.change) for fix in fixes]):
             return working
-        if self.checker.passes(bare := replace(query, packages=())):
-            return self._working(query, iter(package_fixes(query)))
-        return self._working(query, ({**fix.change, "with": []} for fix in self.checker.fixes(bare)))
+        without_packages = replace(query, packages=())
+        if self._checker.passes(without_packages):
+            return self._working_fixes(query, package_fixes(query))
+        changes = [{**fix.change, "with": []} for fix in self._checker.fixes(without_packages)]
+        return self._working_fixes(query, changes)
+
+    def _working_fixes(self, query: Query, changes: Iterable[Change]) -> list[Fix]:
+        """Return, for each set of options, the first change to them that passes both the rules and the resolver."""
+        fixes: dict[tuple[str, ...], Fix] = {}
+        for change in changes:
+            options = tuple(change)
+            if options in fixes:
+                continue
+            if cell := self._cell_if_it_works(query.changed(change)):
+                fixes[options] = Fix(wording(query, change), change, cell)
+        return list(fixes.values())[:MOST_FIXES]
+
+
+def _unresolved_warning(error: MachineError) -> Reason:
+    why = " ".join(error.why.split())[:200]
+    message = f"the extra packages couldn't be resolved: {error.what}: {why}"
+    return Reason(rule="resolution", axis="package", message=message, source="uv", level="unknown")

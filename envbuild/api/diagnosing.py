@@ -64,4 +64,5 @@ def doctor(*, session: Session | None = None) -> DoctorResult:
     from envbuild.api.checkup import examine
 
     with working_in(session) as services:
-        return DoctorResult(*examine(services))
+        items, newest = examine(services)
+        return DoctorResult(items, newest)

@@ -1,4 +1,4 @@
-"""Files on disk: the Dockerfiles that envbuild builds, ones that build without it, and what other tools read."""
+"""Writes the files of `render` and `export`, in a folder for each cell. Each writer returns the paths."""
 
 from __future__ import annotations
 
@@ -24,16 +24,20 @@ from envbuild.user_files.collect import left_out_notes
 from envbuild.util.files import write_text
 from envbuild.util.progress import Progress
 
+_CERTIFICATES = "certificates.pem"
+_ROOTFS = "rootfs.tar"
+
 
 def write_rendered(cells: Sequence[Cell], lock: Lock, folder: Path) -> list[Path]:
+    """Write the Dockerfiles that envbuild itself builds, below and above the package layers."""
     texts = {}
     for cell in cells:
         texts[folder / cell.id / "base.Dockerfile"] = render.base_dockerfile(cell.chosen.image, lock)
         texts[folder / cell.id / "Dockerfile"] = render.cell_dockerfile(cell)
-    return _written(texts)
+    return _write_all(texts)
 
 
-def _written(texts: Mapping[Path, str]) -> list[Path]:
+def _write_all(texts: Mapping[Path, str]) -> list[Path]:
     for path, text in texts.items():
         write_text(path, text)
     return list(texts)
@@ -43,55 +47,83 @@ def write_launchers(
     kind: str, cells: Sequence[Cell], folder: Path, local_name: str, repository: str | None, level: Level
 ) -> list[Path]:
     """Write files that name each cell's moving tag: in a repository, or else in this engine under `local_name`."""
-    filename, make = LAUNCHERS[kind]
+    launcher = LAUNCHERS[kind]
     texts = {}
     for cell in cells:
         image = f"{repository}:{at_level(cell.id, level)}" if repository else f"{local_name}:{cell.id}"
-        texts[folder / cell.id / filename] = make(cell, image, not repository)
-    return _written(texts)
+        texts[folder / cell.id / launcher.filename] = launcher.text(cell, image, not repository)
+    return _write_all(texts)
 
 
 def write_pylocks(cells: Sequence[Cell], lock: Lock, folder: Path, fetcher: Fetcher) -> list[Path]:
-    def text(cell: Cell) -> str:
+    """Write each cell's packages as a pylock.toml, with the address of each file."""
+
+    def pylock_of(cell: Cell) -> str:
         files = lock.files_of(cell.id)
         return pylock(cell, lock, lambda file: fetcher.address(file, files, cell.chosen, glibc_of(cell)))
 
-    return _written({folder / cell.id / "pylock.toml": text(cell) for cell in cells})
+    return _write_all({folder / cell.id / "pylock.toml": pylock_of(cell) for cell in cells})
 
 
 def write_standalone(cells: Sequence[Cell], lock: Lock, folder: Path, progress: Progress) -> list[Path]:
-    """A build context for each cell. It holds no password: mirrors and logins are build arguments."""
-    from envbuild.net import conda
-
-    certificates = Path(named) if (named := os.environ.get("SSL_CERT_FILE")) and Path(named).is_file() else None
+    """Write a context for plain `docker build`. It holds no password: mirrors and logins are build arguments."""
     for cell in cells:
-        locked = lock.cells[cell.id]
-        needs = {"conda packages": locked.conda, "a gcc or nvcc": locked.toolchain, "steps": cell.chosen.image.steps}
-        if parts := " and ".join(name for name, has in needs.items() if has):
-            hint = "build it with `envbuild matrix --build`, and choose other cells here with --only"
-            raise InputError(f"{cell.id} has no standalone Dockerfile", f"only envbuild installs its {parts}", hint)
+        _require_standalone(cell, lock)
     written = []
     for cell in cells:
-        own = collect_files(cell.chosen.image)
-        for note in left_out_notes(cell.id, own.left_out):
-            progress.say(note)
-        own.files.pop(".dockerignore", None)  # it has been obeyed, and the export needs that name
-        context, extras = folder / cell.id, {**own.files, "certificates.pem": certificates}
-        suite, stamp = cell.chosen.image.base.removeprefix(BOOTSTRAP), lock.refreshed.get(cell.chosen.image.base)
-        if suite != cell.chosen.image.base and bootstrap.can_bootstrap(suite, stamp):
-            with progress.step(f"bootstrap {suite}", quiet=True):
-                extras["rootfs.tar"] = bootstrap.rootfs(suite, io.BytesIO(), stamp)
-        channel = redact(conda.channel_url())
-        text = render.standalone_dockerfile(cell, lock, channel, "rootfs.tar" in extras, bool(certificates))
-        if extras.pop("Dockerfile", None):
-            raise InputError(f"{cell.id} has a file named Dockerfile", "the export needs that name", "rename yours")
-        written += _written({context / "Dockerfile": text})
-        write_text(context / ".dockerignore", _ignoring_all_but(name for name, source in extras.items() if source))
-        for name, source in extras.items():
-            if source:
-                (context / name).parent.mkdir(parents=True, exist_ok=True)
-                written.append(Path(shutil.copy(source, context / name)))
+        written += _write_context(cell, lock, folder / cell.id, progress)
     return written
+
+
+def _require_standalone(cell: Cell, lock: Lock) -> None:
+    """Raise InputError if a cell has parts that no standalone Dockerfile can install."""
+    locked = lock.cells[cell.id]
+    parts = {"conda packages": locked.conda, "a gcc or nvcc": locked.toolchain, "steps": cell.chosen.image.steps}
+    if present := [name for name, contents in parts.items() if contents]:
+        why = f"only envbuild installs its {' and '.join(present)}"
+        hint = "build it with `envbuild matrix --build`, and choose other cells here with --only"
+        raise InputError(f"{cell.id} has no standalone Dockerfile", why, hint)
+
+
+def _write_context(cell: Cell, lock: Lock, context: Path, progress: Progress) -> list[Path]:
+    """Write one cell's Dockerfile, and copy the files that it needs beside it."""
+    from envbuild.net import conda
+
+    sources = _context_sources(cell, lock, progress)
+    channel = redact(conda.channel_url())
+    dockerfile = render.standalone_dockerfile(cell, lock, channel, _ROOTFS in sources, _CERTIFICATES in sources)
+    if "Dockerfile" in sources:
+        raise InputError(f"{cell.id} has a file named Dockerfile", "the export needs that name", "rename yours")
+    written = _write_all({context / "Dockerfile": dockerfile})
+    write_text(context / ".dockerignore", _ignoring_all_but(sources))
+    for name, source in sources.items():
+        copy = context / name
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        written.append(Path(shutil.copy(source, copy)))
+    return written
+
+
+def _context_sources(cell: Cell, lock: Lock, progress: Progress) -> dict[str, Path]:
+    """Return the files to copy into a context, by their names there. A bootstrapped base is made if need be."""
+    user_files = collect_files(cell.chosen.image)
+    for note in left_out_notes(cell.id, user_files.left_out):
+        progress.say(note)
+    sources = dict(user_files.files)
+    sources.pop(".dockerignore", None)  # it has been obeyed, and the export needs that name
+
+    certificates = os.environ.get("SSL_CERT_FILE")
+    if certificates and Path(certificates).is_file():
+        sources[_CERTIFICATES] = Path(certificates)
+    else:
+        sources.pop(_CERTIFICATES, None)
+
+    base = cell.chosen.image.base
+    suite = base.removeprefix(BOOTSTRAP)
+    stamp = lock.refreshed.get(base)
+    if base.startswith(BOOTSTRAP) and bootstrap.can_bootstrap(suite, stamp):
+        with progress.step(f"bootstrap {suite}", quiet=True):
+            sources[_ROOTFS] = bootstrap.rootfs(suite, io.BytesIO(), stamp)
+    return sources
 
 
 def _ignoring_all_but(names: Iterable[str]) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -15,7 +15,7 @@ from envbuild.errors import InputError
 from envbuild.solver.judge import all_rules
 from envbuild.solver.rules import Rule
 from envbuild.solver.spec import parse_framework
-from envbuild.util.versions import dotted, driver_text
+from envbuild.util.versions import Ver, dotted, driver_text
 
 Rows = list[dict[str, Any]]
 
@@ -62,7 +62,9 @@ def catalog_show(topic: str | None = None) -> CatalogRows:
     """List what the catalog knows of a framework, "cuda", "cudnn" or "gpus". With no topic, give an overview."""
     tables = {"": _frameworks, "cuda": _cudas, "cudnn": _cudnns, "gpus": _gpus, "gpu": _gpus}
     name = (topic or "").lower()
-    return CatalogRows(tables[name](Catalog()) if name in tables else _builds(Catalog(), name))
+    if name in tables:
+        return CatalogRows(tables[name](Catalog()))
+    return CatalogRows(_builds(Catalog(), name))
 
 
 def catalog_rules() -> CatalogRules:
@@ -72,41 +74,53 @@ def catalog_rules() -> CatalogRules:
 
 def catalog_update(*, dry_run: bool = False, shipped: bool = False, session: Session | None = None) -> CatalogUpdate:
     """Learn new releases from the package index's metadata, without downloading wheels."""
-    from envbuild.api.learn import Learner, describe, difference, write_learned
+    from envbuild.api.learn import Learner
+    from envbuild.api.learned_changes import describe, difference, write_learned
     from envbuild.net.uv import Uv
 
     with working_in(session) as services:
-        http, own = services.http(), read_learned(SHIPPED)
-        known: Mapping[str, Any] = own if shipped else Catalog().learned
+        http = services.http()
+        shipped_facts = read_learned(SHIPPED)
+        known: Mapping[str, Any] = shipped_facts if shipped else Catalog().learned
         with services.progress.step("read the index"):
-            learned = merge_learned(known, Learner(http, Uv(http, Path.cwd()).index_urls[0], known).learn())
+            index_url = Uv(http, Path.cwd()).index_urls[0]
+            learned = merge_learned(known, Learner(http, index_url, known).learn())
         changes = describe(known, learned)
         if dry_run or not changes:
             return CatalogUpdate(changes, None)
         path = SHIPPED if shipped else overlay_path()
-        write_learned(path, learned if shipped else difference(own, learned))
+        write_learned(path, learned if shipped else difference(shipped_facts, learned))
         return CatalogUpdate(changes, path)
 
 
 def _frameworks(catalog: Catalog) -> Rows:
+    """Return a row for each framework, with the span of its releases."""
     rows = []
     for name in frameworks():
         builds = catalog.builds(name)
         releases = [version for version, _ in groupby(build.version for build in builds)]
-        span = {"oldest": str(releases[-1]), "newest": str(releases[0])}
-        rows.append({"framework": name, "releases": len(releases), "builds": len(builds), **span})
+        rows.append(
+            {
+                "framework": name,
+                "releases": len(releases),
+                "builds": len(builds),
+                "oldest": str(releases[-1]),
+                "newest": str(releases[0]),
+            }
+        )
     return rows
 
 
 def _builds(catalog: Catalog, name: str) -> Rows:
+    """Return a row for each build of the releases that a text such as "torch" or "torch>=2.6" names."""
     try:
         spec = parse_framework(name)
     except ValueError as error:
         raise InputError(str(error), hint="the other topics are cuda, cudnn and gpus") from None
     rows = [
         {
-            "release": f"{build.version}{' (yanked)' * build.yanked}",
-            "cuda": dotted(build.cuda) + "+" * build.ranges,
+            "release": f"{build.version} (yanked)" if build.yanked else str(build.version),
+            "cuda": f"{dotted(build.cuda)}+" if build.ranges else dotted(build.cuda),
             "cudnn": dotted(build.cudnn[:3]),
             "python": f"{dotted(build.pythons[0])}-{dotted(build.pythons[-1])}",
             "index": build.index.name if build.index else "pypi",
@@ -123,12 +137,13 @@ def _builds(catalog: Catalog, name: str) -> Rows:
 
 
 def _cudas(catalog: Catalog) -> Rows:
+    """Return a row for each minor version of CUDA."""
     return [
         {
             "cuda": str(cuda),
             "driver": driver_text(cuda.driver or ()),
             "oldest-driver": driver_text(catalog.driver_floor(cuda) or ()),
-            "capabilities": "-".join(dotted(end(catalog.targets_of(cuda.version))) for end in (min, max)),
+            "capabilities": _span(catalog.targets_of(cuda.version)),
             "wheels": cuda.toolkit,
             "sources": catalog.cuda_data["sources"],
         }
@@ -136,11 +151,16 @@ def _cudas(catalog: Catalog) -> Rows:
     ]
 
 
+def _span(versions: Collection[Ver]) -> str:
+    return f"{dotted(min(versions))}-{dotted(max(versions))}"
+
+
 def _cudnns(catalog: Catalog) -> Rows:
+    """Return a row for each release of cuDNN."""
     return [
         {
             "cudnn": dotted(cudnn.version),
-            "lowest-capability": cudnn.series and dotted(cudnn.series.lowest),
+            "lowest-capability": dotted(cudnn.series.lowest) if cudnn.series else None,
             "wheels-for-cuda": " ".join(map(str, sorted(cudnn.wheels))),
             "sources": {"series": cudnn.series.source} if cudnn.series else {},
         }
@@ -149,5 +169,8 @@ def _cudnns(catalog: Catalog) -> Rows:
 
 
 def _gpus(_: Catalog) -> Rows:
+    """Return a row for each GPU model, by compute capability."""
     gpus = sorted(all_gpus(), key=lambda gpu: (gpu.capability, gpu.name))
-    return [{"gpu": it.name, "capability": dotted(it.capability), "sources": {"capability": it.source}} for it in gpus]
+    return [
+        {"gpu": gpu.name, "capability": dotted(gpu.capability), "sources": {"capability": gpu.source}} for gpu in gpus
+    ]

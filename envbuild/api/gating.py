@@ -117,16 +117,14 @@ def gate(
         has_matrix = Path(file) != MATRIX or MATRIX.exists()
         project = load_project(Path(file)) if has_matrix else None
         named = _read_candidate(framework, cuda, cudnn, project)
-        if sum(map(bool, (named, new, recheck))) != 1:
-            raise InputError(
-                "name one thing to try", hint="--cuda, --cudnn or --framework; or --new; or --recheck REPO"
-            )
+        if bool(named) + bool(new) + bool(recheck) != 1:
+            hint = "--cuda, --cudnn or --framework; or --new; or --recheck REPO"
+            raise InputError("name one thing to try", hint=hint)
         if recheck and (baseline or results or target or stage or shard or runner != "docker"):
             raise InputError("--recheck holds each image against its own certificate, on this host alone")
         rules = GateRules(level, project.gate if project else GateSettings(), datetime.date.today())
-        options = with_runner(
-            BuildOptions(device=device, gpus=gpus, rerun=rerun, stage=stage), runner, namespace, in_flight
-        )
+        options = BuildOptions(device=device, gpus=gpus, rerun=rerun, stage=stage)
+        options = with_runner(options, runner, namespace, in_flight)
         part = read_shard(shard)
         path = _gate_file(file, part)
 
@@ -140,8 +138,7 @@ def gate(
         project = project or load_project(Path(file))
         files = {results_file: read_results(results_file) for results_file in paths(results)}
         gathered = [] if part else shards_in(files.values())
-        names = [baseline] if isinstance(baseline, str | Path) else baseline or ()
-        before = Baseline(list(map(str, names)), project.state / "results.json", level, services.http(), key)
+        before = Baseline(_baseline_names(baseline), project.state / "results.json", level, services.http(), key)
         targets = _targets(project, texts(target))
         if not gathered and runner == "docker":
             _require_device(options, services, certifying=level == "certified" and not cells_in(files.values()))
@@ -180,11 +177,19 @@ def withdraw_last_verdict(file: PathLike, shard: str | None) -> None:
     withdraw_verdict(_gate_file(file, part))
 
 
+def _baseline_names(given: Paths) -> list[str]:
+    """Return the values of --baseline as texts, since each may name a repository as well as a file."""
+    if isinstance(given, str | Path):
+        return [str(given)]
+    return [str(name) for name in given or ()]
+
+
 def _gate_file(file: PathLike, shard: Shard | None) -> Path:
     return state_folder(matrix_file(Path(file))) / "gate" / f"gate{shard.suffix if shard else ''}.json"
 
 
 def _stored(result: GateResult, kept_baseline: Sequence[CellResult] = ()) -> GateResult:
+    """Write a result to its file, and return it. A baseline that was read from that file is kept in it."""
     document = result.json()
     if kept_baseline:
         document["baseline"] = [cell.evidence_document() for cell in kept_baseline]
@@ -195,6 +200,7 @@ def _stored(result: GateResult, kept_baseline: Sequence[CellResult] = ()) -> Gat
 def _read_candidate(
     framework: str | None, cuda: str | None, cudnn: str | None, project: Project | None
 ) -> Candidate | None:
+    """Return the candidate that --framework, --cuda and --cudnn name together, or None if they name nothing."""
     recipes = project.catalog.recipes if project else ()
     reader = Reader()
     spec = reader.read("framework", framework, lambda text: parse_framework(text, recipes))

@@ -1,9 +1,10 @@
-"""Files with which other tools start a cell's image: Apptainer, a dev container and Compose."""
+"""Makes the files with which other tools start a cell's image: Apptainer, a dev container and Compose."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
@@ -13,24 +14,37 @@ from envbuild.solver.model import Cell
 SHARED_MEMORY = "8g"  # data loaders pass batches through it
 
 
-def apptainer(cell: Cell, image: str, local: bool) -> str:
+@dataclass(frozen=True)
+class Launcher:
+    """One tool's file."""
+
+    filename: str
+    text: Callable[[Cell, str, bool], str]  # takes the cell, its image's name, and whether that is a local name
+
+
+def apptainer(cell: Cell, image: str, is_local: bool) -> str:
+    """Return an Apptainer definition file."""
+    gpu_flag = "--nv " if cell.cuda else ""
     lines = [
         f"# apptainer build {cell.id}.sif Apptainer.def",
-        f"Bootstrap: {'docker-daemon' if local else 'docker'}",
+        f"Bootstrap: {'docker-daemon' if is_local else 'docker'}",
         f"From: {image}",
         "",
         "%help",
-        f"    apptainer exec {'--nv ' * bool(cell.cuda)}--cleanenv {cell.id}.sif python train.py",
+        f"    apptainer exec {gpu_flag}--cleanenv {cell.id}.sif python train.py",
     ]
     return "\n".join(lines) + "\n"
 
 
-def devcontainer(cell: Cell, image: str, local: bool) -> str:
-    """The host's GPU is asked for by name: a request that is only optional could end in a quiet run on the CPU."""
+def devcontainer(cell: Cell, image: str, is_local: bool) -> str:
+    """Return a devcontainer.json."""
+    run_arguments = [f"--shm-size={SHARED_MEMORY}"]
+    if cell.cuda:  # the GPU is demanded, since a request that is only optional could end in a quiet run on the CPU
+        run_arguments.append("--gpus=all")
     document: dict[str, Any] = {
         "name": cell.id,
         "image": image,
-        "runArgs": [f"--shm-size={SHARED_MEMORY}", *["--gpus=all"] * bool(cell.cuda)],
+        "runArgs": run_arguments,
         "workspaceMount": "source=${localWorkspaceFolder},target=/workspace,type=bind",
         "workspaceFolder": "/workspace",
         "customizations": {"vscode": {"settings": {"python.defaultInterpreterPath": "/opt/env/bin/python"}}},
@@ -38,10 +52,12 @@ def devcontainer(cell: Cell, image: str, local: bool) -> str:
     return json.dumps(document, indent=2) + "\n"
 
 
-def compose(cell: Cell, image: str, local: bool) -> str:
-    service: dict[str, Any] = {
-        "image": image,
-        **({"pull_policy": "never"} if local else {}),  # a registry's image of that name would be someone else's
+def compose(cell: Cell, image: str, is_local: bool) -> str:
+    """Return a Compose file with one service, which is named after the framework."""
+    service: dict[str, Any] = {"image": image}
+    if is_local:  # a registry's image of that name would be someone else's
+        service["pull_policy"] = "never"
+    service |= {
         "user": "${UID:-1000}:${GID:-1000}",
         "shm_size": SHARED_MEMORY,
         "volumes": ["${PWD:-.}:/workspace"],
@@ -55,8 +71,8 @@ def compose(cell: Cell, image: str, local: bool) -> str:
     return f"# docker compose run --rm {cell.framework} python train.py\n" + yaml.safe_dump(document, sort_keys=False)
 
 
-LAUNCHERS: dict[str, tuple[str, Callable[[Cell, str, bool], str]]] = {
-    "apptainer": ("Apptainer.def", apptainer),
-    "devcontainer": (".devcontainer/devcontainer.json", devcontainer),
-    "compose": ("compose.yaml", compose),
+LAUNCHERS = {
+    "apptainer": Launcher("Apptainer.def", apptainer),
+    "devcontainer": Launcher(".devcontainer/devcontainer.json", devcontainer),
+    "compose": Launcher("compose.yaml", compose),
 }

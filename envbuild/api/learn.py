@@ -1,16 +1,15 @@
-"""Learn releases from an index's file lists and the METADATA inside its wheels."""
+"""Learns releases from a package index's file lists, and from the metadata inside its wheels."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 from packaging.version import Version
 
-from envbuild.catalog import FORMAT, LEARNED_SECTIONS, frameworks
+from envbuild.catalog import frameworks
 from envbuild.catalog.builds import Row
 from envbuild.catalog.model import Framework
 from envbuild.catalog.nvidia import TOOLKIT, applicable, read_needs, toolkit_components
@@ -18,52 +17,87 @@ from envbuild.errors import MachineError
 from envbuild.net.http import Http, NotFoundError
 from envbuild.net.simple import ListedWheel, list_wheels
 from envbuild.net.wheelinfo import UNREADABLE, NoRangesError, read_remote
-from envbuild.util.files import write_text
 from envbuild.util.pools import thread_pool
 from envbuild.util.versions import Ver, dotted, ver
 
-FIRST_WHEEL_MAJOR = 11
-Listing = Mapping[Version, Sequence[ListedWheel]]
+_FIRST_WHEEL_MAJOR = 11  # the oldest CUDA major that NVIDIA has published wheels for
+_LIBRARIES = ("cudnn", "nccl", "nvshmem")
+_REQUESTS_AT_ONCE = 6
+_REQUIREMENT_HEADER = "Requires-Dist:"
+
+Listing = Mapping[Version, Sequence[ListedWheel]]  # the wheels of each release of one project
+
+
+@dataclass(frozen=True)
+class _CudaPart:
+    """A release of a project that a framework has for one CUDA major, such as jax-cuda12-plugin or cupy-cuda12x."""
+
+    version: Version
+    wheels: Sequence[ListedWheel]
 
 
 class Learner:
-    """File lists are always read again; a wheel's metadata only if `known` lacks its release."""
+    """Reads an index. It always reads the file lists, but a wheel's metadata only if `known` lacks its release."""
 
     def __init__(self, http: Http, index_url: str, known: Row) -> None:
-        self.http, self.index_url, self.known = http, index_url, known
+        self.known = known
+        self._http = http
+        self._index_url = index_url
 
     def learn(self) -> dict[str, Any]:
-        with thread_pool(6) as pool:
-            listing = self._list(TOOLKIT)
-            toolkits = dict(zip(map(str, listing), pool.map(self._toolkit, listing, listing.values()), strict=True))
-            newest = max((ver(text)[0] for text in (*toolkits, *self.known["toolkits"])), default=FIRST_WHEEL_MAJOR)
-            majors = range(FIRST_WHEEL_MAJOR, newest + 1)
-            projects = [f"nvidia-{name}-cu{major}" for name in ("cudnn", "nccl", "nvshmem") for major in majors]
-            libraries = dict(zip(projects, pool.map(self._library, projects), strict=True))
+        """Return all the toolkits, libraries and framework releases of the index, in the catalog's learned form."""
+        with thread_pool(_REQUESTS_AT_ONCE) as pool:
+            toolkits = self._toolkits(pool)
+            known_majors = [ver(version)[0] for version in (*toolkits, *self.known["toolkits"])]
+            majors = range(_FIRST_WHEEL_MAJOR, max(known_majors, default=_FIRST_WHEEL_MAJOR) + 1)
+            libraries = self._libraries(majors, pool)
             releases = {name: self._releases(framework, majors, pool) for name, framework in frameworks().items()}
-        return {"libraries": {k: v for k, v in libraries.items() if v}, "releases": releases, "toolkits": toolkits}
+        return {"libraries": libraries, "releases": releases, "toolkits": toolkits}
 
     def _list(self, project: str) -> Listing:
-        return list_wheels(self.http, self.index_url, project)
+        return list_wheels(self._http, self._index_url, project)
 
-    def _requires(self, wheels: Sequence[ListedWheel]) -> list[str]:
+    def _requirements(self, wheels: Sequence[ListedWheel]) -> list[str]:
+        """Return the requirements of a release, from the first of its wheels, without downloading that."""
+        if not wheels:
+            return []
         wheel = wheels[0]
         try:
-            return read_remote(self.http, wheel.url, wheel.size).requires
+            return read_remote(self._http, wheel.url, wheel.size).requires
         except UNREADABLE as error:
             raise MachineError(f"{wheel.url} is not a readable wheel", str(error)) from error
         except NoRangesError:
-            try:
-                headers = self.http.get(f"{wheel.url}.metadata").text.partition("\n\n")[0]
-            except NotFoundError as error:
-                why = "the index serves neither byte ranges nor separate metadata files"
-                raise MachineError(f"can't read the metadata of {wheel.url}", why) from error
-            return [line[14:].strip() for line in headers.splitlines() if line.startswith("Requires-Dist:")]
+            return self._requirements_from_metadata_file(wheel)
 
-    def _toolkit(self, version: Version, wheels: Sequence[ListedWheel]) -> Row:
-        return self.known["toolkits"].get(str(version)) or toolkit_components(self._requires(wheels))
+    def _requirements_from_metadata_file(self, wheel: ListedWheel) -> list[str]:
+        try:
+            metadata = self._http.get(f"{wheel.url}.metadata").text
+        except NotFoundError as error:
+            why = "the index serves neither byte ranges nor separate metadata files"
+            raise MachineError(f"can't read the metadata of {wheel.url}", why) from error
+        headers = metadata.partition("\n\n")[0].splitlines()
+        return [
+            line.removeprefix(_REQUIREMENT_HEADER).strip() for line in headers if line.startswith(_REQUIREMENT_HEADER)
+        ]
 
-    def _library(self, project: str) -> dict[str, str]:
+    def _toolkits(self, pool: ThreadPoolExecutor) -> dict[str, Row]:
+        """Return the components of each release of the CUDA toolkit."""
+        listing = self._list(TOOLKIT)
+
+        def components_of(version: Version) -> Row:
+            known: Row | None = self.known["toolkits"].get(str(version))
+            return known or toolkit_components(self._requirements(listing[version]))
+
+        return dict(zip(map(str, listing), pool.map(components_of, listing), strict=True))
+
+    def _libraries(self, majors: range, pool: ThreadPoolExecutor) -> dict[str, dict[str, str]]:
+        """Return the releases of NVIDIA's libraries, by project. A project that has none is left out."""
+        projects = [f"nvidia-{library}-cu{major}" for library in _LIBRARIES for major in majors]
+        found = pool.map(self._library_releases, projects)
+        return {project: releases for project, releases in zip(projects, found, strict=True) if releases}
+
+    def _library_releases(self, project: str) -> dict[str, str]:
+        """Return the oldest glibc that each release of a library runs on. Yanked releases are left out."""
         return {
             str(version): dotted(min(wheel.glibc for wheel in wheels))
             for version, wheels in self._list(project).items()
@@ -71,114 +105,112 @@ class Learner:
         }
 
     def _releases(self, framework: Framework, majors: range, pool: ThreadPoolExecutor) -> dict[str, Row]:
-        data = framework.data
-        per_major = data.get("plugin") or (data["project"] if "{major}" in data["project"] else None)
-        split = {major: self._list(per_major.format(major=major)) for major in majors} if per_major else {}
-        main = {} if per_major == data["project"] else self._list(data["project"])
-        versions = sorted(
-            v for v in {*main, *(v for found in split.values() for v in found)} if v >= Version(data["since"])
-        )
-        rows = pool.map(lambda version: self._release(framework, version, main.get(version, ()), split), versions)
-        return {str(version): row for version, row in zip(versions, rows, strict=True) if row}
+        """Return the facts of each release of a framework, oldest first."""
+        main, by_major = self._listings(framework, majors)
+        oldest = Version(framework.data["since"])
+        versions = sorted(version for version in set(main).union(*by_major.values()) if version >= oldest)
+        found = pool.map(lambda version: self._release(framework, version, main.get(version, ()), by_major), versions)
+        return {str(version): release for version, release in zip(versions, found, strict=True) if release}
+
+    def _listings(self, framework: Framework, majors: range) -> tuple[Listing, dict[int, Listing]]:
+        """Return the listing of a framework's main project, and those of its projects for each CUDA major.
+
+        torch has only the first kind, CuPy only the second, and JAX both.
+        """
+        project = framework.data["project"]
+        name_pattern = framework.data.get("plugin")
+        if not name_pattern and "{major}" in project:
+            name_pattern = project
+        by_major = {major: self._list(name_pattern.format(major=major)) for major in majors} if name_pattern else {}
+        main = {} if name_pattern == project else self._list(project)
+        return main, by_major
 
     def _release(
-        self, framework: Framework, version: Version, main: Sequence[ListedWheel], split: Mapping[int, Listing]
+        self,
+        framework: Framework,
+        version: Version,
+        main_wheels: Sequence[ListedWheel],
+        by_major: Mapping[int, Listing],
     ) -> Row | None:
-        if "plugin" in framework.data and not main:
+        """Return the facts of one release, or None if the index doesn't have all its parts."""
+        has_plugin = "plugin" in framework.data
+        if has_plugin and not main_wheels:
             return None
-        parts = dict(_parts(version, split, may_lag="plugin" in framework.data))
-        if not parts and any(earlier < version for listing in split.values() for earlier in listing):
+        parts = _cuda_parts(version, by_major, may_lag=has_plugin)
+        if not parts and any(earlier < version for listing in by_major.values() for earlier in listing):
             return None  # its plugins aren't out yet
-        compiled = [wheel for _, wheels in parts.values() for wheel in wheels] or list(main)
+        compiled = [wheel for part in parts.values() for wheel in part.wheels] or list(main_wheels)
         known = self.known["releases"].get(framework.name, {}).get(str(version), {})
-        pythons = _pythons(compiled) or known.get("pythons") or _pythons(_oldest(split))
-        row = {**known, "pythons": pythons, "glibc": dotted(max(wheel.glibc for wheel in compiled))}
-        row.pop("yanked", None)
-        if all(wheel.yanked for wheel in main or compiled):
-            row["yanked"] = True
+        # A pure-Python release from before the plugins takes its Pythons from the first of them.
+        pythons = _pythons(compiled) or known.get("pythons") or _pythons(_oldest_wheels(by_major))
+        release = {**known, "pythons": pythons, "glibc": dotted(max(wheel.glibc for wheel in compiled))}
+        release.pop("yanked", None)
+        if all(wheel.yanked for wheel in main_wheels or compiled):
+            release["yanked"] = True
+
         builds = {build.get("major"): dict(build) for build in known.get("builds", ())}
-        for major in parts if split else [None]:
-            part, wheels = parts[major] if major else (version, ())
+        # A framework that is all in one project has a single build, which is stored with no major.
+        parts_to_read = parts.items() if by_major else [(None, _CudaPart(version, ()))]
+        for major, part in parts_to_read:
             if major not in builds:
-                requires = [line for files in (main, wheels) if files for line in self._requires(files)]
-                oldest = ver(pythons.split()[0])
-                builds[major] = _build(framework, requires, oldest, major, part if part != version else None)
-                numpy = [str(found.specifier) for found in applicable(requires, oldest) if found.name == "numpy"]
-                row["numpy"] = ",".join(filter(None, numpy))
+                requirements = [*self._requirements(main_wheels), *self._requirements(part.wheels)]
+                oldest_python = ver(pythons.split()[0])
+                lagging_plugin = part.version if part.version != version else None
+                builds[major] = _build(framework, requirements, oldest_python, major, lagging_plugin)
+                release["numpy"] = _numpy_specifier(requirements, oldest_python)
             builds[major].pop("pythons", None)
-            if wheels and _pythons(wheels) != pythons:
-                builds[major]["pythons"] = _pythons(wheels)
-        return {**row, "builds": list(builds.values())}
+            if part.wheels and _pythons(part.wheels) != pythons:
+                builds[major]["pythons"] = _pythons(part.wheels)
+        return {**release, "builds": list(builds.values())}
 
 
-def _parts(
-    version: Version, split: Mapping[int, Listing], may_lag: bool
-) -> Iterator[tuple[int, tuple[Version, Sequence[ListedWheel]]]]:
-    """For each CUDA major, the release of the compiled part that goes with this one."""
-    lags = may_lag and not any(version in listing for listing in split.values())
-    for major, listing in split.items():
-        earlier = [other for other in listing if other < version] if lags and listing and max(listing) > version else []
-        if part := version if version in listing else max(earlier, default=None):
-            yield major, (part, listing[part])
+def _cuda_parts(version: Version, by_major: Mapping[int, Listing], may_lag: bool) -> dict[int, _CudaPart]:
+    """Return the part that goes with a framework's release, for each CUDA major that has one.
+
+    With `may_lag`, a release that has no parts of its own uses the ones before it, once later ones are out.
+    """
+    lags = may_lag and not any(version in listing for listing in by_major.values())
+    parts = {}
+    for major, listing in by_major.items():
+        earlier = [other for other in listing if other < version]
+        if version in listing:
+            parts[major] = _CudaPart(version, listing[version])
+        elif lags and earlier and max(listing) > version:
+            previous = max(earlier)
+            parts[major] = _CudaPart(previous, listing[previous])
+    return parts
 
 
-def _oldest(split: Mapping[int, Listing]) -> Sequence[ListedWheel]:
-    """A pure-Python release from before the plugins takes its Pythons from the first of them."""
-    return min(((v, wheels) for listing in split.values() for v, wheels in listing.items()), key=lambda pair: pair[0])[
-        1
-    ]
+def _oldest_wheels(by_major: Mapping[int, Listing]) -> Sequence[ListedWheel]:
+    """Return the wheels of the oldest part, whatever its CUDA major."""
+    parts = [_CudaPart(version, wheels) for listing in by_major.values() for version, wheels in listing.items()]
+    return min(parts, key=lambda part: part.version).wheels
 
 
 def _pythons(wheels: Sequence[ListedWheel]) -> str:
-    return " ".join(map(dotted, sorted({wheel.python for wheel in wheels if wheel.python})))
+    """Return the Pythons that these wheels are compiled for, such as "3.10 3.11"."""
+    pythons = {wheel.python for wheel in wheels if wheel.python}
+    return " ".join(dotted(python) for python in sorted(pythons))
+
+
+def _numpy_specifier(requirements: Sequence[str], python: Ver) -> str:
+    """Return all that these requirements ask of NumPy's version, as one specifier."""
+    specifiers = [str(needed.specifier) for needed in applicable(requirements, python) if needed.name == "numpy"]
+    return ",".join(filter(None, specifiers))
 
 
 def _build(
-    framework: Framework, requires: Sequence[str], python: Ver, major: int | None, plugin: Version | None
+    framework: Framework, requirements: Sequence[str], python: Ver, major: int | None, plugin: Version | None
 ) -> dict[str, Any]:
-    needs = read_needs(requires, python, [extra.format(major=major) for extra in framework.data.get("extras", ())])
-    build = {"major": major, "plugin": plugin and str(plugin), "hard": any(need.hard for need in needs.values())}
-    return {k: v for k, v in build.items() if v} | {"needs": {name: need.specifier for name, need in needs.items()}}
-
-
-def difference(old: Row, new: Row) -> dict[str, Any]:
-    """What `new` adds to or changes in `old`, in the same shape."""
-    return {
-        section: {
-            key: changed
-            for key, rows in new[section].items()
-            if (changed := {name: row for name, row in rows.items() if old[section].get(key, {}).get(name) != row})
-        }
-        for section in LEARNED_SECTIONS
-    }
-
-
-def write_learned(path: Path, learned: Row) -> None:
-    """JSON with one release to a line, so that a diff of it reads well."""
-
-    def block(rows: Row, depth: int) -> str:
-        if not depth or not rows:
-            return json.dumps(rows, sort_keys=True)
-        return "{\n" + ",\n".join(f"{json.dumps(key)}: {block(row, depth - 1)}" for key, row in rows.items()) + "\n}"
-
-    sections = [f'"{name}": {block(learned[name], 1 if name == "toolkits" else 2)}' for name in LEARNED_SECTIONS]
-    write_text(path, f'{{\n"format": {FORMAT},\n' + ",\n".join(sections) + "\n}\n")
-
-
-def describe(old: Row, new: Row) -> list[str]:
-    """The difference for people: "+" before what is new, and "~" before what has changed."""
-    changed = difference(old, new)
-    lines = [f"{'~' if name in old['toolkits'] else '+'} CUDA {name}" for name in changed["toolkits"]]
-    for project, versions in changed["libraries"].items():
-        lines += [f"+ {project} {version}" for version in versions]
-    for name, releases in changed["releases"].items():
-        for version, row in releases.items():
-            if before := old["releases"].get(name, {}).get(version):
-                keys = [key for key in sorted({*before, *row}) if before.get(key) != row.get(key)]
-                moves = [
-                    key if key == "builds" else f"{key} {before.get(key, 'no')} -> {row.get(key, 'no')}" for key in keys
-                ]
-                lines.append(f"~ {name} {version}: {'; '.join(moves)}")
-            else:
-                lines.append(f"+ {name} {version}: Python {row['pythons']}")
-    return lines
+    """Return the facts of one build: which of NVIDIA's libraries it needs. Fields that don't apply are left out."""
+    extras = [extra.format(major=major) for extra in framework.data.get("extras", ())]
+    needs = read_needs(requirements, python, extras)
+    build: dict[str, Any] = {}
+    if major:
+        build["major"] = major
+    if plugin:
+        build["plugin"] = str(plugin)
+    if any(need.hard for need in needs.values()):
+        build["hard"] = True
+    build["needs"] = {name: need.specifier for name, need in needs.items()}
+    return build

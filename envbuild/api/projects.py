@@ -1,4 +1,4 @@
-"""The commands that write a project's files: init, schema, lock, render and export."""
+"""`init`, `schema`, `lock`, `render` and `export`: the commands that write a project's files."""
 
 from __future__ import annotations
 
@@ -174,17 +174,18 @@ def export(
     with working_in(session) as services:
         published_in = Repository(repository, services.http()).name if repository else None
         selection = _locked_selection(file, only, ignore_rule, locked, services)
-        project, cells = selection.project, selection.allowed
+        project = selection.project
+        cells = selection.allowed
         folder = Path(output or project.state / "export")
         if format == "dockerfile":
-            return FilesResult(exported_files.write_standalone(cells, selection.lock, folder, services.progress))
-        if format == "pylock":
+            files = exported_files.write_standalone(cells, selection.lock, folder, services.progress)
+        elif format == "pylock":
             store = services.store()
             fetcher = Fetcher(store, Uv(store.http, project.folder), services.progress)
-            return FilesResult(exported_files.write_pylocks(cells, selection.lock, folder, fetcher))
-        return FilesResult(
-            exported_files.write_launchers(format, cells, folder, project.image_name, published_in, level)
-        )
+            files = exported_files.write_pylocks(cells, selection.lock, folder, fetcher)
+        else:
+            files = exported_files.write_launchers(format, cells, folder, project.image_name, published_in, level)
+        return FilesResult(files)
 
 
 def _locked_selection(file: PathLike, only: Texts, ignore_rule: Texts, frozen: bool, services: Services) -> Selection:

@@ -1,4 +1,4 @@
-"""The commands of those who supply images: publish and revoke."""
+"""`publish` and `revoke`: the commands of those who supply images."""
 
 from __future__ import annotations
 
@@ -67,15 +67,16 @@ def publish(
     check_choice("level", level)
     with working_in(session) as services:
         store = services.store()
-        target = Repository(repository, store.http)
+        destination = Repository(repository, store.http)
         files = [read_results(path) for path in paths(results) or [RESULTS]]
-        if not partial and (gaps := gaps_in(files)):
+        gaps = [] if partial else gaps_in(files)
+        if gaps:
             raise EnvbuildError("these results are not whole", first_few(gaps, 8), "add the rest, or pass --partial")
         barred = _barred_by_gates(files)
         builds = _builds_in(files, texts(only))
-        uploader = Uploader(target.registry, store, services.progress, services.engine)
-        outcomes = Publisher(target, level, Cosign(key) if key else None, uploader).publish(builds, barred)
-        return PublishResult(repository=target.name, level=level, cells=outcomes)
+        uploader = Uploader(destination.registry, store, services.progress, services.engine)
+        outcomes = Publisher(destination, level, Cosign(key) if key else None, uploader).publish(builds, barred)
+        return PublishResult(repository=destination.name, level=level, cells=outcomes)
 
 
 def _barred_by_gates(files: Sequence[ResultsFile]) -> dict[str, str]:
@@ -83,12 +84,13 @@ def _barred_by_gates(files: Sequence[ResultsFile]) -> dict[str, str]:
     gates = [file.gate for file in files if file.gate]
     if not all(gate.finished for gate in gates):
         raise EnvbuildError("the latest gate did not finish", "its file holds an earlier gate's cells", "run it again")
-    findings = [finding for gate in gates for candidate in gate.candidates for finding in candidate.findings]
-    return {
-        finding.cell: f"{finding.verdict}: {finding.detail}"
-        for finding in findings
-        if finding.verdict in ("regression", "waived")
-    }
+    barred = {}
+    for gate in gates:
+        for candidate in gate.candidates:
+            for finding in candidate.findings:
+                if finding.verdict in ("regression", "waived"):
+                    barred[finding.cell] = f"{finding.verdict}: {finding.detail}"
+    return barred
 
 
 def _builds_in(files: Sequence[ResultsFile], only: Sequence[str]) -> list[CellResult]:

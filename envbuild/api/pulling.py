@@ -1,4 +1,4 @@
-"""The commands of those who use published images: pull and verify."""
+"""`pull` and `verify`: the commands of those who use published images."""
 
 from __future__ import annotations
 
@@ -112,6 +112,7 @@ def pull(
 
 
 def _condition(axis: str, recipes: Sequence[Framework], typed: str) -> Selector:
+    """Parse the condition on one axis alone, so that a mistake in it is told under its own flag."""
     return Selector.parse({axis: typed}, recipes=recipes)
 
 
@@ -138,6 +139,7 @@ def _download(image: Published, services: Services) -> str:
 
 
 def _run_line(image: Published, gpu_flags: str) -> str:
+    """Return a `docker run` command for an image. One that has no CUDA is given no GPU."""
     flags = gpu_flags if image.row.cuda else ""
     return f'docker run --rm -it {flags}--user "$(id -u):$(id -g)" --shm-size 8g -v "$PWD:/workspace" {image.reference}'
 
@@ -153,8 +155,7 @@ def verify(
         try:
             if claimed == "verified" and level == "certified":
                 raise RefusedError("it is only verified, not certified", hint="--level verified accepts that")
-            return VerifyResult(
-                Repository(image.name, services.http(), key).examine(image.digest or image.tag, claimed)
-            )
+            repository = Repository(image.name, services.http(), key)
+            return VerifyResult(repository.examine(image.digest or image.tag, claimed))
         except RefusedError as refusal:
             raise EnvbuildError(f"{reference} is refused: {refusal.what}", refusal.why, refusal.hint) from None

@@ -73,8 +73,10 @@ def report(
         if format == "html":
             text = page(cells, gates, Reference.parse(repository).name if repository else None, gaps)
             destination = destination or RESULTS.with_name("report.html")
-        elif format != "none":
-            text = (markdown if format == "markdown" else junit)(cells, gates, gaps)
+        elif format == "markdown":
+            text = markdown(cells, gates, gaps)
+        elif format == "junit":
+            text = junit(cells, gates, gaps)
         if format == "none" or str(destination) == "-":
             destination = None
         if destination:

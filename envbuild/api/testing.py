@@ -101,7 +101,9 @@ def smoke(
             cells={cell.id: cell for cell in selection.allowed} if selection else {},
         )
         if image:
-            done = smoke_image(image, request, services.engine(), services.store(), services.progress)
+            tested = smoke_image(image, request, services.engine(), services.store(), services.progress)
         else:
-            done = smoke_here(request, services.store(), services.progress)
-        return SmokeResult(run=done.run, image=image, python=done.python, device=done.device, dataset=done.dataset)
+            tested = smoke_here(request, services.store(), services.progress)
+        return SmokeResult(
+            run=tested.run, image=image, python=tested.python, device=tested.device, dataset=tested.dataset
+        )

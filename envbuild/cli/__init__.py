@@ -15,10 +15,11 @@ from envbuild.cli.output import emit, width
 from envbuild.cli.parsing import StrictCommand
 from envbuild.errors import INTERRUPTED, MACHINE, EnvbuildError, as_machine_error
 
-# From malloc.h.
+# These parameters of glibc's mallopt are from malloc.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_ARENA_MAX = -8
+_MIB = 1024 * 1024
 
 # Each command, and the module that holds it.
 COMMANDS = {
@@ -45,7 +46,10 @@ COMMANDS = {
 
 
 def _app(first_word: str) -> typer.Typer:
-    """With only the command that is named, if one is: setting them all up takes longer than a `check`."""
+    """Return the Typer application.
+
+    If the first word names a command, it has only that one, since setting them all up takes longer than a `check`.
+    """
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
@@ -54,9 +58,10 @@ def _app(first_word: str) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
         callback=_options,
     )
-    for name in [first_word] if first_word in COMMANDS else COMMANDS:
+    names = [first_word] if first_word in COMMANDS else list(COMMANDS)
+    for name in names:
         module = importlib.import_module(f"envbuild.cli.{COMMANDS[name]}")
-        if hasattr(module, "app"):
+        if hasattr(module, "app"):  # it has commands of its own
             app.add_typer(module.app, name=name)
         else:
             app.command(cls=StrictCommand)(getattr(module, name))
@@ -76,8 +81,9 @@ def _options(
 
 
 def main() -> NoReturn:
-    for number in (signal.SIGTERM, signal.SIGINT):  # unwind, so that no container is left behind
-        signal.signal(number, signal.default_int_handler)
+    """Run the process's command line, and end the process with its exit code."""
+    for signal_number in (signal.SIGTERM, signal.SIGINT):  # unwind, so that no container is left behind
+        signal.signal(signal_number, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     _share_one_heap()
@@ -90,9 +96,11 @@ def main() -> NoReturn:
 
 
 def run(arguments: list[str]) -> int:
+    """Run a command line, and return its exit code. Errors are printed, unless ENVBUILD_DEBUG lets them through."""
     try:
         with as_machine_error():
-            _app(arguments[0] if arguments else "")(arguments, prog_name="envbuild")
+            app = _app(arguments[0] if arguments else "")
+            app(arguments, prog_name="envbuild")
     except SystemExit as ending:
         if ending.code == INTERRUPTED:
             print("Interrupted. What had finished is kept; run again to go on.", file=sys.stderr)
@@ -100,11 +108,13 @@ def run(arguments: list[str]) -> int:
     except Exception as error:
         if os.environ.get("ENVBUILD_DEBUG"):
             raise
-        return _report(error if isinstance(error, EnvbuildError) else _bug(error), "--json" in arguments)
+        described = error if isinstance(error, EnvbuildError) else _as_bug(error)
+        return _report(described, as_json="--json" in arguments)
     return 0
 
 
-def _bug(error: Exception) -> EnvbuildError:
+def _as_bug(error: Exception) -> EnvbuildError:
+    """Return the error to show for an exception that envbuild didn't expect."""
     hint = "set ENVBUILD_DEBUG=1 for a traceback, and report it"
     report = EnvbuildError("envbuild has a bug", f"{type(error).__name__}: {error}", hint)
     report.exit_code = MACHINE  # it says nothing about any cell
@@ -112,6 +122,7 @@ def _bug(error: Exception) -> EnvbuildError:
 
 
 def _report(error: EnvbuildError, as_json: bool) -> int:
+    """Print an error on stderr, and as JSON on stdout too if that was asked for. Return its exit code."""
     print(error.render(width()) if sys.stderr.isatty() else error.render(), file=sys.stderr)
     if as_json:
         emit({"error": {"what": error.what, "why": error.why, "try": error.hint}})
@@ -127,5 +138,5 @@ def _share_one_heap() -> None:
     libc = ctypes.CDLL(None)
     if hasattr(libc, "mallopt"):
         libc.mallopt(_M_ARENA_MAX, 1)
-        libc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 16 << 20)
+        libc.mallopt(_M_MMAP_THRESHOLD, 4 * _MIB)
+        libc.mallopt(_M_TRIM_THRESHOLD, 16 * _MIB)

@@ -50,7 +50,10 @@ def update(
 
 def _show_rows(result: api.CatalogRows) -> None:
     columns = [column for column in result.rows[0] if column != "sources"]
-    table([columns, *([str(row[column] or "-") for column in columns] for row in result.rows)])
+    lines = []
+    for row in result.rows:
+        lines.append([str(row[column] or "-") for column in columns])
+    table(columns, lines)
 
 
 def _show_rules(result: api.CatalogRules) -> None:
@@ -61,7 +64,8 @@ def _show_rules(result: api.CatalogRules) -> None:
 
 def _show_update(result: api.CatalogUpdate) -> None:
     for line in result.changes:
-        say(line[2:], line[:2])  # each starts with a sign and a space
+        sign, _, change = line.partition(" ")
+        say(change, f"{sign} ")
     if result.file:
         print(f"Wrote {result.file}")
     else:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from envbuild.solver.fixes import Fix
     from envbuild.solver.model import Reason
 
+_COLOURS = {"ok": "green", "rejected": "red", "unknown": "yellow"}
 _SUPPORT = {
     "vendor": "what the framework pins or documents",
     "compatible": "allowed by NVIDIA's rules, although the framework pins otherwise",
@@ -66,9 +67,13 @@ def check(
 
 
 def _show(result: api.CheckResult) -> None:
-    answer, cell, machine = result.answer, result.cell, str(result.target)
-    colour = {"ok": "green", "rejected": "red", "unknown": "yellow"}[answer.verdict]
-    say(stack_words(cell) + (f" on {machine}" if machine else ""), f"{answer.verdict}: ", colour)
+    """Print the verdict on a combination and its reasons, and then its fixes or the way to install it."""
+    answer = result.answer
+    cell = result.cell
+    combination = stack_words(cell)
+    if machine := str(result.target):
+        combination += f" on {machine}"
+    say(combination, f"{answer.verdict}: ", _COLOURS[answer.verdict])
     if cell.support:
         say(f"{cell.support} ({_SUPPORT[cell.support]})", "  support: ")
     if answer.driver and not result.target.driver:
@@ -96,8 +101,12 @@ def _show_reason(reason: Reason, label: str) -> None:
 
 
 def _flags(fix: Fix) -> str:
+    """Return a fix as the flags to type. An option that has to be left out is given as "no --OPTION"."""
     words = []
-    for option, value in fix.change.items():
-        values = value if isinstance(value, list) else [value]
-        words += [f"--{option} {shlex.quote(it)}" for it in values] or [f"no --{option}"]
+    for option, change in fix.change.items():
+        values = change if isinstance(change, list) else [change]
+        if values:
+            words += [f"--{option} {shlex.quote(value)}" for value in values]
+        else:
+            words.append(f"no --{option}")
     return " ".join(words)

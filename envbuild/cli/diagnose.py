@@ -11,6 +11,8 @@ from envbuild import api
 from envbuild.cli import options as shared
 from envbuild.cli.output import finish, say, stack_words
 
+_COLOURS = {"ok": "green", "note": "yellow", "problem": "red"}
+
 
 def diagnose(
     file: Annotated[str, typer.Argument(help="A log, or - for standard input.")] = "-", json: shared.Json = False
@@ -27,6 +29,7 @@ def doctor(json: shared.Json = False) -> None:
 
 
 def _show_findings(result: api.DiagnoseResult) -> None:
+    """Print each cause that a log shows, with its line and its fix."""
     if all(finding.cause == "harmless" for finding in result.findings):
         say("no known cause" + (". These lines look alarming, but aren't it:" if result.findings else ""))
     for number, finding in enumerate(result.findings):
@@ -39,12 +42,14 @@ def _show_findings(result: api.DiagnoseResult) -> None:
 
 
 def _show_host(result: api.DoctorResult) -> None:
-    colours = {"ok": "green", "note": "yellow", "problem": "red"}
+    """Print the findings about this host, and the newest stack of each framework."""
     for item in result.items:
-        say(item.detail, f"{item.status:8}{item.name:10}", colours[item.status])
+        label = f"{item.status:8}{item.name:10}"
+        say(item.detail, label, _COLOURS[item.status])
         if item.fix:
-            say(item.fix, " " * 13 + "fix: ")
+            say(item.fix, "fix: ".rjust(len(label)))
     has_gpu = any(item.name == "driver" and item.status == "ok" for item in result.items)
-    print("\nThe newest stacks" + (" that this host can run:" if has_gpu else " (for no GPU in particular):"))
+    scope = "that this host can run" if has_gpu else "(for no GPU in particular)"
+    print(f"\nThe newest stacks {scope}:")
     for cell in result.newest:
         say(f"{cell.framework}: none; {cell.reasons[0].message}" if cell.reasons else stack_words(cell), "  ")

@@ -85,7 +85,8 @@ def before_parsing(options: Mapping[str, Any]) -> None:
 
 
 def _show(result: api.GateResult, matrix_file: Path) -> None:
-    from envbuild.cli.runs import show_trouble
+    """Print each candidate's findings, then the runs that failed, and last the verdict."""
+    from envbuild.cli.runs import show_failed_runs
 
     print()
     for candidate in result.candidates:
@@ -95,18 +96,17 @@ def _show(result: api.GateResult, matrix_file: Path) -> None:
         if candidate.change:
             print(f"\nTo adopt it, in {matrix_file}:\n{candidate.change}")
         print()
-    for cell in result.cells:
-        for run in cell.runs:
-            if run.status == "failed":
-                show_trouble(cell.id, run)
+    show_failed_runs(result.cells)
     say(result.summary, f"{result.verdict}: ", result.verdict)
     print(f"Results: {result.file}")
 
 
 def _show_finding(finding: GateFinding) -> None:
     subject = f"{finding.cell} on {finding.target}" if finding.target else finding.cell
-    say(subject, f"  {finding.verdict:19}", _COLOURS.get(finding.verdict, "dim"))
+    label = f"  {finding.verdict:19}"
+    indent = " " * len(label)
+    say(subject, label, _COLOURS.get(finding.verdict, "dim"))
     if finding.verdict in ("pass", "regression") and finding.baseline not in (None, finding.cell):
-        say(f"against {finding.baseline}", " " * 21)
+        say(f"against {finding.baseline}", indent)
     if finding.detail:
-        say(finding.detail, " " * 21)
+        say(finding.detail, indent)

@@ -1,4 +1,4 @@
-"""What `envbuild check` prints when it is given a machine and no framework."""
+"""Prints the answer of `envbuild check` when it is given a machine and no framework."""
 
 from __future__ import annotations
 
@@ -6,17 +6,21 @@ from envbuild import api
 from envbuild.cli.output import say, stack_words
 from envbuild.util.versions import dotted
 
+_LABEL_WIDTH = len("rejected: ")
+
 
 def show_machine(result: api.CheckResult) -> None:
     """Print the machine's limits, and the newest stack of each framework that it can run."""
     assert result.machine
-    gpu, limits = result.target.gpu, result.machine.limits
+    gpu = result.target.gpu
+    limits = result.machine.limits
     say(f"{result.target}, compute capability {dotted(gpu.capability)}" if gpu else str(result.target))
     newest = f"{limits.cuda}, with cuDNN {limits.cudnn}" if limits.cudnn else limits.cuda
     say(newest or "none", "  newest CUDA: ")
     if limits.driver:
         say(f"branch {limits.driver}", "  last driver: ")
-    if gpu and (cuda := result.machine.cuda_at_reported_driver):
+    cuda = result.machine.cuda_at_reported_driver
+    if gpu and cuda:
         warning = f"this model is reported to stop at driver {gpu.last_driver}, which runs CUDA {cuda} (unverified)"
         say(warning, "      warning: ")
     print()
@@ -24,9 +28,10 @@ def show_machine(result: api.CheckResult) -> None:
         cell = answer.cell
         if cell.reasons:
             say(f"{cell.framework} {result.machine.releases[cell.framework]}", "rejected: ", "red")
-            say(cell.reasons[0].message, " " * 10)
+            say(cell.reasons[0].message, " " * _LABEL_WIDTH)
         else:
-            say(stack_words(cell), f"{answer.verdict}: ".ljust(10), "green" if answer.verdict == "ok" else "yellow")
+            colour = "green" if answer.verdict == "ok" else "yellow"
+            say(stack_words(cell), f"{answer.verdict}: ".ljust(_LABEL_WIDTH), colour)
     if result.verdict == "rejected" and limits.cuda:
         print()
         say(f"Older releases may run on CUDA {limits.cuda}. Describe one in a recipe, and pass its matrix file to -f.")

@@ -26,11 +26,13 @@ class RunnerChoice(str, enum.Enum):
 
 
 def text(name: str, metavar: str, help: str) -> typer.models.OptionInfo:
+    """Return an option that takes a value, and whose default is left out of --help."""
     option: typer.models.OptionInfo = typer.Option(name, metavar=metavar, help=help, show_default=False)
     return option
 
 
 def flag(name: str, help: str) -> typer.models.OptionInfo:
+    """Return an option that takes no value."""
     option: typer.models.OptionInfo = typer.Option(name, help=help)
     return option
 

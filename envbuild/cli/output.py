@@ -1,4 +1,4 @@
-"""Printing: one JSON document, or text that fits the terminal."""
+"""Prints a command's result, as one JSON document or as text that fits the terminal."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ if TYPE_CHECKING:
     from envbuild.results.run import Diagnosis
     from envbuild.solver.model import Cell
 
-_COLOURS = {"red": "1;31", "green": "1;32", "yellow": "33", "cyan": "36", "dim": "2", "bold": "1"}
+_NARROWEST_LINE = 60
+_WIDEST_LINE = 120
+_NARROWEST_PARAGRAPH = 30
+_ANSI_CODES = {"red": "1;31", "green": "1;32", "yellow": "33", "cyan": "36", "dim": "2", "bold": "1"}
 
 
 class Result(Protocol):
@@ -50,35 +53,48 @@ def emit(document: Mapping[str, Any]) -> None:
 
 
 def width() -> int:
-    return max(60, min(120, shutil.get_terminal_size((80, 24)).columns))
+    """Return the length to which lines are wrapped. It is the terminal's width, within limits."""
+    columns = shutil.get_terminal_size((80, 24)).columns
+    return max(_NARROWEST_LINE, min(_WIDEST_LINE, columns))
 
 
 def paint(text: str, colour: str | None) -> str:
-    plain = not sys.stdout.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-    return text if plain or not colour else f"\x1b[{_COLOURS[colour]}m{text}\x1b[0m"
+    """Return a text in a colour, or as it is if stdout is not a terminal that takes colours."""
+    takes_colours = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    if not (colour and takes_colours):
+        return text
+    return f"\x1b[{_ANSI_CODES[colour]}m{text}\x1b[0m"
 
 
 def say(text: str, label: str = "", colour: str | None = None) -> None:
-    """A paragraph, hanging from its label."""
-    text = printable(text)
-    lines = textwrap.wrap(text, max(30, width() - len(label)), break_long_words=False, break_on_hyphens=False)
-    print(paint(label, colour) + f"\n{' ' * len(label)}".join(lines))
+    """Print a wrapped paragraph after a label, with its further lines indented to match. Only the label is coloured."""
+    room = max(_NARROWEST_PARAGRAPH, width() - len(label))
+    lines = textwrap.wrap(printable(text), room, break_long_words=False, break_on_hyphens=False)
+    indent = " " * len(label)
+    print(paint(label, colour) + f"\n{indent}".join(lines))
 
 
-def table(rows: Sequence[Sequence[str]]) -> None:
-    """The first row is the heading."""
-    widths = [max(len(row[at]) for row in rows) for at in range(len(rows[0]))]
-    for number, row in enumerate(rows):
-        line = "  ".join(text.ljust(size) for text, size in zip(row, widths, strict=True)).rstrip()
-        print(paint(line, None if number else "bold"))
+def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Print rows in aligned columns, under bold headings."""
+    widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
+
+    def aligned(row: Sequence[str]) -> str:
+        return "  ".join(text.ljust(column_width) for text, column_width in zip(row, widths, strict=True)).rstrip()
+
+    print(paint(aligned(headings), "bold"))
+    for row in rows:
+        print(aligned(row))
 
 
-def show_diagnosis(finding: Diagnosis, indent: str = "  ") -> None:
-    say(f"{finding.cause}. {finding.explanation}", f"{indent}cause: ")
-    say(finding.fix, f"{indent}  fix: ")
+def show_diagnosis(finding: Diagnosis) -> None:
+    """Print a failure's cause and its fix."""
+    say(f"{finding.cause}. {finding.explanation}", "  cause: ")
+    say(finding.fix, "    fix: ")
 
 
 def stack_words(cell: Cell) -> str:
-    parts = [f"{cell.framework} {cell.version}" if cell.version else str(cell.request.spec)]
-    named = (("CUDA", cell.cuda), ("cuDNN", cell.cudnn), ("Python", cell.python), *cell.axes.items())
-    return ", ".join([*parts, *(f"{title} {value}" for title, value in named if value)])
+    """Return a cell's versions in words, such as "torch 2.8.0, CUDA 12.8, cuDNN 9.10.2, Python 3.12"."""
+    framework = f"{cell.framework} {cell.version}" if cell.version else str(cell.request.spec)
+    axes = [("CUDA", cell.cuda), ("cuDNN", cell.cudnn), ("Python", cell.python), *cell.axes.items()]
+    chosen = [f"{title} {value}" for title, value in axes if value]
+    return ", ".join([framework, *chosen])

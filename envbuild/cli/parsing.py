@@ -1,4 +1,4 @@
-"""What every command does with its arguments before they are parsed for good."""
+"""Takes a first, lenient look at a command's arguments, before they are parsed for good."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ class StrictCommand(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         lenient = self.context_class(self, parent=ctx.parent, resilient_parsing=True, ignore_unknown_options=True)
-        typed, _, given = self.make_parser(lenient).parse_args(args=list(args))
+        values, _, occurrences = self.make_parser(lenient).parse_args(args=list(args))
         prepare = getattr(sys.modules[self.callback.__module__], "before_parsing", None)
-        if prepare and not typed.get("help"):
-            prepare(typed)
-        for option, count in Counter(given).items():
+        if prepare and not values.get("help"):
+            prepare(values)
+        for option, count in Counter(occurrences).items():
             if count > 1 and isinstance(option, TyperOption) and not (option.multiple or option.is_flag):
                 raise InputError(f"{option.opts[0]} is given {count} times", "it takes one value", "give it once")
         return super().parse_args(ctx, args)

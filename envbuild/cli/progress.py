@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class TerminalProgress(Progress):
-    """Bars at a terminal, and plain lines anywhere else. The bars last as long as its `with` block."""
+    """Draws bars at a terminal, and prints plain lines anywhere else. The bars last as long as its `with` block."""
 
     def __init__(self) -> None:
         super().__init__(self._print)
@@ -30,7 +30,7 @@ class TerminalProgress(Progress):
 
             self._bars = progress.Progress(
                 progress.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
-                progress.BarColumn(14),
+                progress.BarColumn(bar_width=14),
                 progress.TaskProgressColumn(),
                 progress.TimeElapsedColumn(),
                 console=Console(stderr=True),
@@ -48,6 +48,7 @@ class TerminalProgress(Progress):
             self._bars = None
 
     def _print(self, text: str) -> None:
+        """Print a line on stderr, above any bars."""
         if self._bars:
             self._bars.console.print(text, markup=False, highlight=False, emoji=False)
         else:
@@ -55,6 +56,7 @@ class TerminalProgress(Progress):
 
     @contextlib.contextmanager
     def step(self, title: str, total: int | None = None, quiet: bool = False) -> Iterator[Advance]:
+        """Show a bar for as long as a piece of work lasts, or else report it in plain lines."""
         bars = self._bars
         if bars is None:
             with super().step(title, total, quiet) as advance:

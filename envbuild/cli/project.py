@@ -1,4 +1,4 @@
-"""The commands that write a project's files: init, schema, lock, render and export."""
+"""`envbuild init`, `schema`, `lock`, `render` and `export`: the commands that write a project's files."""
 
 from __future__ import annotations
 
@@ -107,11 +107,12 @@ def export(
 
 def _show_new_matrix(result: api.FilesResult) -> None:
     (file,) = result.files
-    fits = (
-        f"for {' and '.join(result.targets)}" if result.targets else "with no target, as this host shows no NVIDIA GPU"
-    )
-    flag = "" if file == MATRIX else f" -f {file}"
-    say(f"Wrote {file} {fits}. `envbuild matrix{flag}` shows its cells.")
+    if result.targets:
+        purpose = f"for {' and '.join(result.targets)}"
+    else:
+        purpose = "with no target, as this host shows no NVIDIA GPU"
+    command = "envbuild matrix" if file == MATRIX else f"envbuild matrix -f {file}"
+    say(f"Wrote {file} {purpose}. `{command}` shows its cells.")
 
 
 def _show_lock(result: api.LockReport) -> None:

@@ -33,7 +33,6 @@ def _show(result: api.PruneResult) -> None:
     for name, why in result.kept.items():
         say(f"{name}: {why}", "kept ")
     leftovers = f", {plural(result.leftovers, 'leftover')} of killed runs" if result.leftovers else ""
-    say(
-        f"{'Would remove' if result.dry_run else 'Removed'} {plural(len(result.images), 'image')}{leftovers} and "
-        f"{plural(len(result.files), 'file')} ({human_size(result.cache_bytes)}) of {result.cache}."
-    )
+    verb = "Would remove" if result.dry_run else "Removed"
+    files = f"{plural(len(result.files), 'file')} ({human_size(result.cache_bytes)})"
+    say(f"{verb} {plural(len(result.images), 'image')}{leftovers} and {files} of {result.cache}.")

@@ -1,4 +1,4 @@
-"""The commands of those who use published images: pull and verify."""
+"""`envbuild pull` and `envbuild verify`: the commands of those who use published images."""
 
 from __future__ import annotations
 
@@ -62,35 +62,41 @@ def pull(
 
 
 def _places(published: Published) -> str:
+    """Return the hardware that an image has passed on, in words."""
     from envbuild.report import where
 
     return "; ".join(dict.fromkeys(map(where, published.row.passes(published.level))))
 
 
 def _show(published: Published) -> None:
+    """Print what an image's certificate says."""
     say(f"{published.repository}:{published.tag}", f"{published.level}: ", "green")
     say(published.manifest.digest, "     digest: ")
     say(_places(published), "  passed on: ")
     if untested := published.row.untested(published.level):
         say("; ".join(untested), " not yet on: ")
-    if stand_ins := dict.fromkeys(name for run in published.row.passes(published.level) for name in run.stand_ins):
+    passes = published.row.passes(published.level)
+    if stand_ins := dict.fromkeys(name for run in passes for name in run.stand_ins):
         say(", ".join(stand_ins), "  stand-ins: ")
     say(_SIGNATURES[published.signature], "  signature: ")
 
 
 def _show_chosen(result: api.PullResult) -> None:
+    """Print the chosen image, whether it was tested on the user's GPU, and a command that starts it."""
     _show(result.image)
-    if not (result.target and result.target.gpu):
-        say("none was named and this host shows none, so the image is for no GPU in particular", "        GPU: ")
+    gpu = result.target.gpu if result.target else None
+    if gpu is None:
+        fit = "none was named and this host shows none, so the image is for no GPU in particular"
     elif result.gpu_tested:
-        say(f"the {result.target.gpu.name} was itself tested", "        GPU: ")
+        fit = f"the {gpu.name} was itself tested"
     else:
-        untested = f"the {result.target.gpu.name} was not itself tested"
-        say(f"{untested}; the solver says that it can run this image", "        GPU: ")
+        fit = f"the {gpu.name} was not itself tested; the solver says that it can run this image"
+    say(fit, "        GPU: ")
     print(f"\n{result.run}")
 
 
 def _show_listing(result: api.PullResult) -> None:
+    """Print each image that fits, and each that was refused."""
     for image in result.images:
         print(image.tag)
         say(f"{_places(image)} (signature: {image.signature})", "  passed on ")

@@ -1,4 +1,4 @@
-"""The commands of those who supply images: publish and revoke."""
+"""`envbuild publish` and `envbuild revoke`: the commands of those who supply images."""
 
 from __future__ import annotations
 
@@ -35,26 +35,29 @@ def publish(
     finish(result, json, lambda published: show_published(published.cells, published.level, signed=bool(key)))
 
 
-def show_published(entries: Sequence[PublishOutcome], level: str, signed: bool) -> None:
-    for entry in entries:
-        _show_entry(entry)
-    refused = sum(entry.refusal is not None for entry in entries)
-    how = "signed" if signed else "unsigned"
-    say(f"{plural(len(entries) - refused, 'image')} published as {level}, {how}; {refused} refused.")
+def show_published(outcomes: Sequence[PublishOutcome], level: str, signed: bool) -> None:
+    """Print what became of each image, and the totals."""
+    for outcome in outcomes:
+        _show_outcome(outcome)
+    refused = sum(outcome.refusal is not None for outcome in outcomes)
+    signature = "signed" if signed else "unsigned"
+    say(f"{plural(len(outcomes) - refused, 'image')} published as {level}, {signature}; {refused} refused.")
 
 
-def _show_entry(entry: PublishOutcome) -> None:
-    if entry.published is None:
-        assert entry.refusal
-        say(f"{entry.row.id}: {entry.refusal}", "refused ", "red")
-        if entry.refusal.hint:
-            say(entry.refusal.hint, "  try: ")
+def _show_outcome(outcome: PublishOutcome) -> None:
+    """Print why an image was refused, or else its tags, and any moving tags that were not moved to it."""
+    if outcome.published is None:
+        assert outcome.refusal
+        say(f"{outcome.row.id}: {outcome.refusal}", "refused ", "red")
+        if outcome.refusal.hint:
+            say(outcome.refusal.hint, "  try: ")
     else:
-        say(f"{entry.published.repository}:{entry.published.tag}", "published ", "green")
-        if entry.tags:
-            say(", ".join(entry.tags), "  also: ")
-        for reason in dict.fromkeys(entry.held.values()):
-            say(f"{', '.join(tag for tag, why in entry.held.items() if why == reason)}: {reason}", "  held: ")
+        say(f"{outcome.published.repository}:{outcome.published.tag}", "published ", "green")
+        if outcome.tags:
+            say(", ".join(outcome.tags), "  also: ")
+        for reason in dict.fromkeys(outcome.held.values()):
+            tags = [tag for tag, why in outcome.held.items() if why == reason]
+            say(f"{', '.join(tags)}: {reason}", "  held: ")
     print()
 
 
@@ -73,5 +76,5 @@ def _show_revoked(result: api.RevokeResult) -> None:
         say("To revoke the image that the tag went back to, name that image's own tag.")
     else:
         say(f"Revoked {result.id} ({result.config_digest}).")
-    for tag, heir in result.moved.items():
-        say(f"{tag} is now {heir or 'an empty image, as no other qualifies'}", "  ")
+    for tag, successor in result.moved.items():
+        say(f"{tag} is now {successor or 'an empty image, as no other qualifies'}", "  ")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -14,6 +14,9 @@ from envbuild.cli import options as shared
 from envbuild.cli.options import text
 from envbuild.cli.output import finish
 from envbuild.errors import printable
+
+if TYPE_CHECKING:
+    from envbuild.api import reporting
 
 
 class ReportFormat(str, enum.Enum):
@@ -35,10 +38,12 @@ def report(
     json: shared.Json = False,
 ) -> None:
     """Write one report from any number of results files. --json prints them merged. Exits 1 if a shard is missing."""
-    only_merges = json and not output
+    format_name: reporting.ReportFormat | None = format.value if format else None
+    if json and not output:  # the merged results are all that is printed
+        format_name = "none"
     result = api.report(
         [*(results or ()), *(more or ())],
-        format="none" if only_merges else format.value if format else None,
+        format=format_name,
         output=output,
         repository=repository,
         partial=partial,

@@ -1,4 +1,4 @@
-"""Runs, in words: what failed and why, and what a pass does and doesn't amount to."""
+"""Puts runs into words: what failed and why, and what a pass does and doesn't amount to."""
 
 from __future__ import annotations
 
@@ -6,30 +6,41 @@ from collections.abc import Sequence
 
 from envbuild.cli.output import say, show_diagnosis
 from envbuild.report import where
+from envbuild.results.cell import CellResult
 from envbuild.results.run import Run
 from envbuild.suite.cifar import Dataset
 from envbuild.suite.device import Device
 from envbuild.util.text import plural
 
-MOST_FAILURES = 3
+_MOST_FAILURES = 3  # any further failed checks of a run are only named
 
 
-def show_trouble(name: str, run: Run) -> None:
+def show_failed_runs(cells: Sequence[CellResult], with_errors: bool = False) -> None:
+    """Print each of these cells' runs that failed, and if asked each that the machine got in the way of."""
+    for cell in cells:
+        for run in cell.runs:
+            if run.status == "failed" or (with_errors and run.status == "error"):
+                _show_trouble(cell.id, run)
+
+
+def _show_trouble(cell_id: str, run: Run) -> None:
+    """Print a run's failed checks or its error, and then its cause."""
     failures = run.failures
     if failures:
-        say(name + (f" ({where(run)})" if run.config_digest else ""), "FAIL ", "red")
+        say(f"{cell_id} ({where(run)})" if run.config_digest else cell_id, "FAIL ", "red")
     else:
-        name += f" for {run.target}" * bool(run.target)
-        say(f"{name} (says nothing about the cell; tried again next time)", "ERROR ", "yellow")
+        title = f"{cell_id} for {run.target}" if run.target else cell_id
+        say(f"{title} (says nothing about the cell; tried again next time)", "ERROR ", "yellow")
         say(run.error or "", "  ")
-    for check in failures[:MOST_FAILURES]:
-        say(("required, but skipped: " if check.status == "skip" else "") + check.detail, f"  {check.name}: ")
-    if len(failures) > MOST_FAILURES:
-        say(", ".join(check.name for check in failures[MOST_FAILURES:]), "  also: ")
+    for check in failures[:_MOST_FAILURES]:
+        say(f"required, but skipped: {check.detail}" if check.status == "skip" else check.detail, f"  {check.name}: ")
+    if further := failures[_MOST_FAILURES:]:
+        say(", ".join(check.name for check in further), "  also: ")
     show_cause(run)
 
 
 def show_cause(run: Run) -> None:
+    """Print the likeliest cause of a run's trouble, and where its log is."""
     if run.diagnosis:
         show_diagnosis(run.diagnosis[0])
     elif run.failures:
@@ -40,7 +51,7 @@ def show_cause(run: Run) -> None:
 
 
 def why_uncertified(device: Device, dataset: Dataset | None, passed: Sequence[Run]) -> str:
-    """For runs that were verified and no more."""
+    """Return the reasons why runs that passed were only verified. The text is empty if none is known."""
     causes = []
     if device.kind == "cpu":
         causes.append(f"no GPU was used, because {device.why}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,6 +12,9 @@ from envbuild.cli import options as shared
 from envbuild.cli.options import DeviceChoice, flag, text
 from envbuild.cli.output import finish, say
 from envbuild.cli.progress import terminal_session
+
+if TYPE_CHECKING:
+    from envbuild.results.run import Check
 
 
 def smoke(
@@ -55,22 +58,31 @@ def smoke(
     finish(result, json, _show)
 
 
+def _show_check(check: Check, name_width: int) -> None:
+    """Print a check on one line. The status of one that keeps the run from passing is in capitals."""
+    if check.blocks:
+        status = check.status.upper()
+        colour = "red"
+    else:
+        status = check.status
+        colour = "green" if check.status == "pass" else "dim"
+    say(check.detail, f"{status}  {check.name.ljust(name_width)}", colour)
+
+
 def _show(result: api.SmokeResult) -> None:
+    """Print each check and the run's status, and then why it failed or was not certified."""
     from envbuild.cli.runs import show_cause, why_uncertified
     from envbuild.report import where
 
     run = result.run
-    size = max((len(check.name) for check in run.checks), default=0) + 2
+    name_width = max((len(check.name) for check in run.checks), default=0) + 2
     for check in run.checks:
-        colour = "red" if check.blocks else "green" if check.status == "pass" else "dim"
-        word = check.status.upper() if check.blocks else check.status
-        say(check.detail, f"{word}  {check.name.ljust(size)}", colour)
+        _show_check(check, name_width)
     print()
-    say(
-        f"{result.image or result.python} ({where(run)})" + (f": {run.error}" if run.error else ""),
-        f"{run.status}: ",
-        "bold",
-    )
+    summary = f"{result.image or result.python} ({where(run)})"
+    if run.error:
+        summary += f": {run.error}"
+    say(summary, f"{run.status}: ", "bold")
     if run.status in ("failed", "error"):
         show_cause(run)
         return

@@ -1,4 +1,4 @@
-"""What `envbuild matrix` prints: the solved grid, what --build did, or what --dry-run says it would do."""
+"""Prints the result of `envbuild matrix`: the solved grid, what --build did, or what --dry-run says it would do."""
 
 from __future__ import annotations
 
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from envbuild.pipeline.main_job import BuildSummary
     from envbuild.pipeline.options import BuildOptions
 
+_PASSED = ("certified", "verified")
+_FIGURE_WIDTH = 10
+
 
 def show_matrix(result: api.MatrixResult) -> None:
     """Print whichever kind of result this is."""
@@ -31,18 +34,29 @@ def show_matrix(result: api.MatrixResult) -> None:
     else:
         show_grid(result.cells, result.targets)
         statuses = [cell.status for cell in result.cells]
-        say(tally(statuses) + (" Add --build to build and test them." if "planned" in statuses else ""))
+        advice = " Add --build to build and test them." if "planned" in statuses else ""
+        say(tally(statuses) + advice)
 
 
-def _show_forecast(forecast: Forecast) -> None:
-    rows = [("", "download", "build", "run")] if forecast.cells else []
+def _show_forecast_table(forecast: Forecast) -> None:
+    """Print a line for each cell, with what it would add to the job."""
+    if not forecast.cells:
+        return
+    id_width = max(len(cell.id) for cell in forecast.cells)
+
+    def show_line(cell_id: str, *figures: str) -> None:
+        print(cell_id.ljust(id_width) + "".join(figure.rjust(_FIGURE_WIDTH) for figure in figures))
+
+    show_line("", "download", "build", "run")
     for cell in forecast.cells:
         download = human_size(cell.download_bytes) if cell.download_bytes else "-"
         build = human_size(cell.build_bytes) if cell.build else "-"
-        rows.append((cell.id, download, build, "yes" if cell.run else "-"))
-    id_width = max((len(cell.id) for cell in forecast.cells), default=0)
-    for cell_id, *figures in rows:
-        print(cell_id.ljust(id_width) + "".join(figure.rjust(10) for figure in figures))
+        show_line(cell.id, download, build, "yes" if cell.run else "-")
+
+
+def _show_forecast(forecast: Forecast) -> None:
+    """Print what --dry-run found: the table, the totals, and anything that would stop the job."""
+    _show_forecast_table(forecast)
     builds = sum(cell.build for cell in forecast.cells)
     runs = sum(cell.run for cell in forecast.cells)
     print()
@@ -58,43 +72,60 @@ def _show_forecast(forecast: Forecast) -> None:
 
 
 def _show_build(result: api.MatrixResult, build: BuildSummary, options: BuildOptions) -> None:
-    from envbuild.cli.release import show_published
-    from envbuild.cli.runs import show_trouble
+    """Print what --build did: the grid, the failures, the totals, and where the images are."""
+    from envbuild.cli.runs import show_failed_runs
 
-    cells = result.cells
     print()
-    show_grid(cells, result.targets)
-    for cell in cells:
-        for run in cell.runs:
-            if run.status in ("failed", "error"):
-                show_trouble(cell.id, run)
+    show_grid(result.cells, result.targets)
+    show_failed_runs(result.cells, with_errors=True)
     _show_tally(build)
     if options.smoke:
         _show_levels(build)
     else:
-        say(f"{plural(sum(bool(cell.image) for cell in cells), 'image')} built, and none tested.")
-    _show_caveats(cells)
-    staged = [cell.staged.partition("@")[0] for cell in cells if cell.staged]
-    if staged:
-        say(f"{', '.join(dict.fromkeys(staged))} holds {plural(len(staged), 'staged image')}.")
+        built = sum(bool(cell.image) for cell in result.cells)
+        say(f"{plural(built, 'image')} built, and none tested.")
+    _show_outdated_passes(result.cells)
+    _show_stand_ins(result.cells)
+    _show_whereabouts(result.cells, build, options)
+    if options.first:
+        _show_first(build)
+    print(f"Results: {build.results_file}")
+    _show_one_to_try(result, build, options)
+
+
+def _show_whereabouts(cells: Sequence[CellResult], build: BuildSummary, options: BuildOptions) -> None:
+    """Say which images were staged, dropped or published."""
+    from envbuild.cli.release import show_published
+
+    repositories = [cell.staged.partition("@")[0] for cell in cells if cell.staged]
+    if repositories:
+        say(f"{', '.join(dict.fromkeys(repositories))} holds {plural(len(repositories), 'staged image')}.")
     if build.dropped and options.budget:
         say(f"{plural(len(build.dropped), 'image')} dropped from the engine, to keep to the budget.")
     if options.publish:
         print()
-        show_published(build.published, options.level, bool(options.key))
-    passed = [cell.id for cell in cells if cell.status in ("certified", "verified")]
+        show_published(build.published, options.level, signed=bool(options.key))
+
+
+def _show_first(build: BuildSummary) -> None:
+    """Say which cell --first has found."""
+    found = f"The first that passes is {build.first}" if build.first else "No cell passed"
+    has_errors = any(run.status == "error" for run in build.attempts)
+    say(f"{found}, but some couldn't be tried." if has_errors else f"{found}.")
+
+
+def _show_one_to_try(result: api.MatrixResult, build: BuildSummary, options: BuildOptions) -> None:
+    """Print a command that starts an image which has passed, if the engine has one."""
+    passed = [cell.id for cell in result.cells if cell.status in _PASSED]
     if options.first:
-        found = f"The first that passes is {build.first}" if build.first else "No cell passed"
-        has_errors = any(run.status == "error" for run in build.attempts)
-        say(found + (", but some couldn't be tried." if has_errors else "."))
         passed = [cell_id for cell_id in passed if cell_id == build.first]
-    print(f"Results: {build.results_file}")
     at_hand = [cell_id for cell_id in passed if cell_id not in build.dropped]
     if at_hand:
         print(f"Try one: docker run --rm -it {build.device.docker_flags}{result.image_name}:{at_hand[0]}")
 
 
 def _show_tally(build: BuildSummary) -> None:
+    """Say how many cells have each status, and how many runs were reused."""
     statuses = [cell.status for cell in build.cells]
     if set(statuses) <= {"rejected"}:
         say(f"{tally(statuses)} There is nothing to build.")
@@ -118,14 +149,19 @@ def _show_levels(build: BuildSummary) -> None:
         say(f"{start}: {why if verified and why else 'no cell passed on a GPU'}.")
 
 
-def _show_caveats(cells: Sequence[CellResult]) -> None:
-    """Name the passes that no longer count, and the checks for which a stand-in ran."""
-    stand_ins: dict[str, dict[str, str]] = {}
+def _show_outdated_passes(cells: Sequence[CellResult]) -> None:
+    """Name the passes that no longer count."""
     for cell in cells:
         if cell.status != "rejected":
             for note in outdated_notes(cell.runs, cell.outdated_runs):
                 say(f"{cell.id}: {note}")
-        if cell.status in ("certified", "verified"):
+
+
+def _show_stand_ins(cells: Sequence[CellResult]) -> None:
+    """Name the checks for which a stand-in ran in cells that passed, once for each release of a framework."""
+    stand_ins: dict[str, dict[str, str]] = {}
+    for cell in cells:
+        if cell.status in _PASSED:
             for run in cell.runs:
                 stand_ins.setdefault(f"{cell.framework} {cell.version}", {}).update(run.stand_ins)
     for release, checks in stand_ins.items():
