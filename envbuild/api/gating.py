@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from envbuild.api import learn
 from envbuild.api.arguments import (
     MATRIX,
     DeviceName,
@@ -25,7 +26,6 @@ from envbuild.api.arguments import (
     texts,
     with_runner,
 )
-from envbuild.api.learn import Learner
 from envbuild.api.session import Session, working_in
 from envbuild.catalog import Catalog, merge_learned
 from envbuild.config.gate import GateSettings
@@ -234,7 +234,7 @@ def _with_new_releases(project: Project, services: Services) -> Project:
     """Return the project with a catalog that knows what the index has today. Nothing is stored."""
     http, catalog = services.http(), project.catalog
     with services.progress.step("look for new releases"):
-        learned = Learner(http, Uv(http, project.folder).index_urls[0], catalog.learned).learn()
+        learned = learn.Learner(http, Uv(http, project.folder).index_urls[0], catalog.learned).learn()
     if not any(learned["releases"].values()):
         raise MachineError("the index lists no framework at all", hint="check your uv and pip settings")
     return replace(project, catalog=Catalog(catalog.facts, merge_learned(catalog.learned, learned), catalog.recipes))
