@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeVar
@@ -46,7 +46,7 @@ class Reader:
     def read(self, flag: str, typed: str | None, parse: Callable[[str], T]) -> T | None:
         """Return what `parse` makes of an argument, or None if it is missing or wrong."""
         try:
-            return None if typed is None else parse(typed)
+            return None if typed is None else parse(require_text(typed))
         except ValueError as error:
             self._mistakes.append(InputError(f"--{flag}: {error}"))
         except InputError as error:
@@ -77,6 +77,13 @@ class Reader:
             raise self._mistakes[0]
 
 
+def require_text(given: object) -> str:
+    """Refuse a number where text is wanted, since Python reads the version 3.10 as 3.1."""
+    if not isinstance(given, str):
+        raise InputError(f"{given!r} is not a string", hint="put it in quotes")
+    return given
+
+
 def read_one(flag: str, typed: str | None, parse: Callable[[str], T]) -> T | None:
     """Parse a single argument, and raise InputError if it is wrong."""
     reader = Reader()
@@ -87,7 +94,10 @@ def read_one(flag: str, typed: str | None, parse: Callable[[str], T]) -> T | Non
 
 def texts(given: Texts) -> tuple[str, ...]:
     """Return the values of a repeatable flag, which may be given as one string."""
-    return (given,) if isinstance(given, str) else tuple(given or ())
+    if given is None:
+        return ()
+    is_several = isinstance(given, Iterable) and not isinstance(given, str)
+    return tuple(map(require_text, given if is_several else [given]))
 
 
 def paths(given: Paths) -> list[Path]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from envbuild.api.arguments import MATRIX, DeviceName, PathLike, Texts, check_choice, texts
+from envbuild.api.arguments import MATRIX, DeviceName, PathLike, Texts, check_choice, require_text, texts
 from envbuild.api.session import Session, working_in
 from envbuild.config.project import load_project
 from envbuild.gate.bisect import Bisection, BisectStep
@@ -74,7 +74,7 @@ def bisect(
     with working_in(session) as services:
         selection = select(load_project(Path(file), texts(ignore_rule)), texts(only))
         search = Bisection(selection, subject, check, BuildOptions(device=device, gpus=gpus), services)
-        *skipped, first_bad = search.run(good, bad)
+        *skipped, first_bad = search.run(require_text(good), None if bad is None else require_text(bad))
         return BisectResult(
             subject=search.subject, cell=search.cell.id, first_bad=first_bad, skipped=skipped, steps=search.steps
         )

@@ -92,8 +92,6 @@ def _write_context(cell: Cell, lock: Lock, context: Path, progress: Progress) ->
     sources = _context_sources(cell, lock, progress)
     channel = redact(conda.channel_url())
     dockerfile = render.standalone_dockerfile(cell, lock, channel, _ROOTFS in sources, _CERTIFICATES in sources)
-    if "Dockerfile" in sources:
-        raise InputError(f"{cell.id} has a file named Dockerfile", "the export needs that name", "rename yours")
     written = _write_all({context / "Dockerfile": dockerfile})
     write_text(context / ".dockerignore", _ignoring_all_but(sources))
     for name, source in sources.items():
@@ -110,13 +108,13 @@ def _context_sources(cell: Cell, lock: Lock, progress: Progress) -> dict[str, Pa
         progress.say(note)
     sources = dict(user_files.files)
     sources.pop(".dockerignore", None)  # it has been obeyed, and the export needs that name
+    for name in ("Dockerfile", _CERTIFICATES, _ROOTFS):
+        if name in sources:
+            raise InputError(f"{cell.id} has a file named {name}", "the export needs that name", "rename yours")
 
     certificates = os.environ.get("SSL_CERT_FILE")
     if certificates and Path(certificates).is_file():
         sources[_CERTIFICATES] = Path(certificates)
-    else:
-        sources.pop(_CERTIFICATES, None)
-
     base = cell.chosen.image.base
     suite = base.removeprefix(BOOTSTRAP)
     stamp = lock.refreshed.get(base)

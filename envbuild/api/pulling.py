@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from envbuild.api.arguments import LevelName, Reader, Texts, check_choice, read_image, texts
+from envbuild.api.arguments import LevelName, Reader, Texts, check_choice, read_image, require_text, texts
 from envbuild.api.session import Session, working_in
 from envbuild.catalog import frameworks
 from envbuild.catalog.model import Framework, unread_recipe
@@ -90,7 +90,7 @@ def pull(
         source = Repository(repository, services.http(), key)
         reader = Reader()
         wanted = {"framework": framework, "cuda": cuda, "cudnn": cudnn, "python": python}
-        recipes = _recipes_in(source, framework) if framework else []
+        recipes = _recipes_in(source, require_text(framework)) if framework else []
         for axis, typed in wanted.items():
             reader.read(axis, typed, functools.partial(_condition, axis, recipes))
         target = reader.target(gpu, driver)

@@ -75,6 +75,8 @@ def test_a_result_is_what_the_command_prints(envbuild):
     "call",
     [
         lambda: api.check(framework="torch", python=3.10),
+        lambda: api.pull("127.0.0.1:1/images", python=3.10),
+        lambda: api.matrix(only=3),
         lambda: api.check(framework="torch", cuda="banana"),
         lambda: api.matrix(file="absent.toml"),
         lambda: api.matrix(build=True, device="tpu"),

@@ -95,3 +95,10 @@ def test_a_check_gets_linked_folders_lock_files_and_ignored_files_but_no_secrets
     settings = selection.project.suite
     found = set(user_files(subject_of(selection.cells[0], settings), settings))
     assert found == {"tests/linked/test_far.py", "tests/.x.lock", "tests/uv.lock", "tests/test_a.py"}
+
+
+@pytest.mark.parametrize("name", ["Dockerfile", "rootfs.tar", "certificates.pem"])
+def test_a_file_with_a_name_that_the_export_needs_is_refused(envbuild, name):
+    touch(name)
+    matrix(image=f'files = ["{name}"]\ndockerfile = "COPY . /app"')
+    assert f"has a file named {name}" in envbuild("export", code=2).err
