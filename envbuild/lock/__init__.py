@@ -1,1 +1,1 @@
-"""envbuild.lock: every file of every cell by sha256, made once and then obeyed."""
+"""Makes, reads and obeys envbuild.lock, which names every file of every cell by its sha256."""

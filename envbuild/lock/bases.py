@@ -16,17 +16,20 @@ def pin_base(http: Http, engine: Callable[[], Engine], base: str) -> LockedBase:
     reference = Reference.parse(base)
     if reference.digest:
         return LockedBase(digest=reference.digest)
+
     try:
-        image = engine().image(base)
-    except MachineError:
-        image = None
-    if image and not image.pulled:  # built or imported here, so a registry's image of that name is someone else's
-        return LockedBase(digest=image.id, local=True)
+        local_image = engine().image(base)
+    except MachineError:  # locking works without an engine
+        local_image = None
+    if local_image and not local_image.pulled:
+        # It was built or imported here, so a registry's image of that name is someone else's.
+        return LockedBase(digest=local_image.id, local=True)
+
     try:
         return LockedBase(digest=Registry(http, reference).digest())
     except (InputError, MachineError) as error:
-        if image:
-            return LockedBase(digest=image.id, local=True)
+        if local_image:
+            return LockedBase(digest=local_image.id, local=True)
         if isinstance(error, InputError):
             raise
         hint = f'{error.hint}. Where no registry can be reached, base = "bootstrap:bookworm" needs none'

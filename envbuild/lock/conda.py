@@ -1,4 +1,8 @@
-"""One cell's conda packages: its Python with whatever else it asks for, and its compilers in a prefix of their own."""
+"""Chooses the conda packages of one cell.
+
+A cell has up to two sets of them. One is its Python, with whatever else it asks of conda-forge. The other is its
+toolchain: the compilers, which are installed in a prefix of their own.
+"""
 
 from __future__ import annotations
 
@@ -11,121 +15,184 @@ from packaging.utils import canonicalize_name
 
 from envbuild.catalog.model import CONDA
 from envbuild.catalog.nvidia import applicable
-from envbuild.lock.file import Lock, LockedFile, python_of
+from envbuild.lock.file import Lock, LockedCell, LockedFile, python_of
 from envbuild.lock.wheels import RejectedError
 from envbuild.net import conda
 from envbuild.solver.model import Cell, Stack, glibc_of
 from envbuild.solver.supply import conda_cuda, from_conda, toolchain
 from envbuild.util.versions import dotted, ver
 
-_RUNTIMES = ("cudatoolkit", "cuda-cudart")
+_CUDA_RUNTIMES = ("cudatoolkit", "cuda-cudart")
+# The build string of a Python package has a part such as "py312" or "pyhd8ed1ab". It ends the file's name.
+_PYTHON_BUILD_STRING = re.compile(r"[-_]py[\dh_][^-]*$")
 
 
-@dataclass(frozen=True)
-class Environment:
-    files: list[LockedFile]
+@dataclass(frozen=True, kw_only=True)
+class CondaEnvironment:
+    """The conda packages that were chosen for one cell."""
+
+    files: list[LockedFile]  # Python, and all that shares its prefix
     toolchain: list[LockedFile]
-    asked: list[str]  # beyond Python
+    asked: list[str]  # the specs that the cell asked for beyond Python
 
     @property
     def has_cuda(self) -> bool:
-        return any(file.name in _RUNTIMES for file in self.files)
+        """Whether the CUDA runtime is among the packages."""
+        return any(file.name in _CUDA_RUNTIMES for file in self.files)
 
     @property
     def python_packages(self) -> Mapping[str, str]:
-        """Those that no wheel may replace, known by their build strings."""
-        files = [file for file in self.files if self.asked and re.search(r"[-_]py[\dh_][^-]*$", file.filename)]
+        """The version of each Python package that conda supplies, and that no wheel may replace."""
+        if not self.asked:
+            return {}
+        files = [file for file in self.files if _PYTHON_BUILD_STRING.search(file.filename)]
         return {canonicalize_name(file.name): file.version for file in files}
+
+
+class CondaResolver:
+    """Chooses each cell's conda packages. It keeps to the files of the `old` lock, except for those in `update`."""
+
+    def __init__(self, old: Lock, update: Collection[str]) -> None:
+        self._old = old
+        self._update = update
+        self._solve_python = functools.cache(conda.solve_python)
+
+    def resolve(self, cell: Cell) -> CondaEnvironment:
+        """Return the cell's conda packages. Raises RejectedError if conda-forge has none that fit."""
+        asked = _specs_beyond_python(cell.chosen)
+        files = self._python_with_packages(cell, asked) if asked else self._python_alone(cell)
+        return CondaEnvironment(files=files, toolchain=self._toolchain(cell), asked=asked)
+
+    def _python_alone(self, cell: Cell) -> list[LockedFile]:
+        """Return a Python and its dependencies. One that the lock has for any cell is taken before a new one."""
+        old_cells = self._old.cells
+        this_cell_first = sorted(old_cells, key=lambda cell_id: cell_id != cell.id)
+        for cell_id in this_cell_first:
+            if self._can_share_python(cell, old_cells[cell_id]):
+                return self._python_files(old_cells[cell_id])
+        try:
+            packages = self._solve_python(cell.chosen.python, glibc_of(cell), cell.chosen.image.platform)
+        except conda.UnsolvableError as error:
+            raise RejectedError("python-release", "python", str(error), "conda-forge") from None
+        return [_locked_file(package) for package in packages]
+
+    def _can_share_python(self, cell: Cell, locked: LockedCell) -> bool:
+        """Tell whether a cell that needs only Python can take the one of a locked cell."""
+        wanted = cell.chosen.python
+        files = self._python_files(locked)
+        return (
+            python_of(files)[: len(wanted)] == wanted
+            and ver(locked.glibc) <= glibc_of(cell)
+            and not locked.conda
+            and not any(file.name in self._update for file in files)
+        )
+
+    def _python_files(self, locked: LockedCell) -> list[LockedFile]:
+        return [self._old.files[filename] for filename in locked.python]
+
+    def _python_with_packages(self, cell: Cell, asked: Sequence[str]) -> list[LockedFile]:
+        """Return Python and the packages that are asked for, with all of CUDA if they bring a part of it."""
+        stack = cell.chosen
+        files = self._solve_with_python(cell, asked)
+        runtime = next((file for file in files if file.name in _CUDA_RUNTIMES), None)
+        if runtime is None or _takes_cuda_from_conda(stack):
+            return files
+        if stack.cuda.version and all(build.limits for build in stack.builds):
+            # A recipe's packages need conda's CUDA, so all of it comes from there.
+            return self._solve_with_python(cell, [*asked, *conda_cuda(stack)])
+        conflict = "takes CUDA from wheels" if stack.cuda.version else "names no CUDA"
+        message = f"the conda packages bring {runtime.name} {runtime.version}, and {stack.build} {conflict}"
+        raise RejectedError("mixed-cuda", "package", message, "conda-forge")
+
+    def _solve_with_python(self, cell: Cell, specs: Sequence[str]) -> list[LockedFile]:
+        """Solve for these specs beside the cell's Python, within its limits on CUDA, cuDNN and NumPy."""
+        stack = cell.chosen
+        question = conda.CondaQuestion(
+            specs=[conda.python_spec(stack.python), *specs],
+            glibc=glibc_of(cell),
+            constraints=_constraints(stack),
+            omitted=stack.image.conda_omit,
+            cuda=dotted(stack.cuda.version[:2]),
+            platform=stack.image.platform,
+        )
+        description = f"{', '.join(specs)} on Python {dotted(stack.python)}"
+        return self._solve(question, self._old_files(cell, of_toolchain=False), description)
+
+    def _toolchain(self, cell: Cell) -> list[LockedFile]:
+        """Return the packages of the cell's compilers, if it has any."""
+        specs = toolchain(cell.chosen, glibc_of(cell))
+        if not specs:
+            return []
+        question = conda.CondaQuestion(specs, glibc_of(cell), platform=cell.chosen.image.platform)
+        return self._solve(question, self._old_files(cell, of_toolchain=True), "the compilers")
+
+    def _old_files(self, cell: Cell, *, of_toolchain: bool) -> list[LockedFile]:
+        """Return the conda files that the old lock has for a cell: either those of its toolchain, or the others."""
+        locked = self._old.cells.get(cell.id)
+        if locked is None:
+            return []
+        files = [file for file in self._old.files_of(cell.id) if not file.is_wheel]
+        if of_toolchain:
+            return [file for file in files if file.filename in locked.toolchain]
+        return [file for file in files if file.filename not in locked.toolchain]
+
+    def _solve(
+        self, question: conda.CondaQuestion, old_files: Sequence[LockedFile], description: str
+    ) -> list[LockedFile]:
+        """Solve a question, preferring the old files. The description says in a rejection what was asked for."""
+        preferred = [conda_package(file) for file in old_files if file.name not in self._update]
+        try:
+            packages = conda.solve(question, preferred)
+        except conda.UnsolvableError as error:
+            message = f"conda can't install {description}: {error}"
+            raise RejectedError("resolution", "package", message, "conda-forge") from None
+        return [_locked_file(package) for package in packages]
 
 
 def conda_package(file: LockedFile) -> conda.CondaPackage:
     """Return a locked conda file as the channel's client takes it."""
-    return conda.CondaPackage(file.filename, file.name, file.version, file.size, file.sha256, file.subdir)
+    return conda.CondaPackage(
+        filename=file.filename,
+        name=file.name,
+        version=file.version,
+        size=file.size,
+        sha256=file.sha256,
+        subdir=file.subdir,
+    )
 
 
-def _locked(package: conda.CondaPackage) -> LockedFile:
+def _locked_file(package: conda.CondaPackage) -> LockedFile:
     return LockedFile(index=CONDA, **asdict(package))
 
 
-def asked_of_conda(stack: Stack) -> list[str]:
-    return [*stack.image.conda, *(conda_cuda(stack) if from_conda(*stack[:3]) else ())]
+def _takes_cuda_from_conda(stack: Stack) -> bool:
+    return from_conda(stack.build, stack.cuda, stack.cudnn)
 
 
-class CondaResolver:
-    def __init__(self, old: Lock, update: Collection[str]) -> None:
-        self.old, self.update = old, update
-        self._solve_python = functools.cache(conda.solve_python)
-
-    def resolve(self, cell: Cell) -> Environment:
-        stack, locked = cell.chosen, self.old.cells.get(cell.id)
-        asked, compilers = asked_of_conda(stack), toolchain(stack, glibc_of(cell))
-        earlier = [file for file in self.old.files_of(cell.id) if not file.is_wheel] if locked else []
-        tools = [file for file in earlier if locked and file.filename in locked.toolchain]
-        return Environment(
-            self._with_packages(cell, asked, [it for it in earlier if it not in tools])
-            if asked
-            else self._python(cell),
-            self._solve(
-                cell,
-                conda.CondaQuestion(compilers, glibc_of(cell), platform=stack.image.platform),
-                tools,
-                "the compilers",
-            )
-            if compilers
-            else [],
-            asked,
-        )
-
-    def _python(self, cell: Cell) -> list[LockedFile]:
-        wanted, glibc = cell.chosen.python, glibc_of(cell)
-        for _, other in sorted(self.old.cells.items(), key=lambda pair: pair[0] != cell.id):
-            files = [self.old.files[filename] for filename in other.python]
-            fits = python_of(files)[: len(wanted)] == wanted and ver(other.glibc) <= glibc and not other.conda
-            if fits and not any(file.name in self.update for file in files):
-                return files
-        try:
-            return list(map(_locked, self._solve_python(wanted, glibc, cell.chosen.image.platform)))
-        except conda.UnsolvableError as error:
-            raise RejectedError("python-release", "python", str(error), "conda-forge") from None
-
-    def _with_packages(self, cell: Cell, asked: Sequence[str], earlier: Sequence[LockedFile]) -> list[LockedFile]:
-        stack = cell.chosen
-        cuda, numpy = dotted(stack.cuda.version[:2]), _numpy(stack)
-        limits = [f"{name}={cuda}" for name in ("cudatoolkit", "cuda-version") if cuda]
-        limits += [f"cudnn={stack.cudnn}"] * bool(stack.cudnn) + [f"numpy {numpy}"] * bool(numpy)
-
-        def solve(specs: Sequence[str]) -> list[LockedFile]:
-            specs = [conda.python_spec(stack.python), *specs]
-            question = conda.CondaQuestion(
-                specs, glibc_of(cell), limits, stack.image.conda_omit, cuda, stack.image.platform
-            )
-            return self._solve(cell, question, earlier, ", ".join(specs[1:]) + f" on Python {dotted(stack.python)}")
-
-        files = solve(asked)
-        runtime = next((file for file in files if file.name in _RUNTIMES), None)
-        if runtime is None or from_conda(*stack[:3]):
-            return files
-        if not (cuda and all(build.limits for build in stack.builds)):
-            has = "takes CUDA from wheels" if cuda else "names no CUDA"
-            message = f"the conda packages bring {runtime.name} {runtime.version}, and {stack.build} {has}"
-            raise RejectedError("mixed-cuda", "package", message, "conda-forge")
-        return solve(
-            [*asked, *conda_cuda(stack)]
-        )  # a recipe's packages need conda's CUDA, so all of it comes from there
-
-    def _solve(
-        self, cell: Cell, question: conda.CondaQuestion, earlier: Sequence[LockedFile], what: str
-    ) -> list[LockedFile]:
-        try:
-            preferred = [conda_package(file) for file in earlier if file.name not in self.update]
-            return list(map(_locked, conda.solve(question, preferred)))
-        except conda.UnsolvableError as error:
-            raise RejectedError(
-                "resolution", "package", f"conda can't install {what}: {error}", "conda-forge"
-            ) from None
+def _specs_beyond_python(stack: Stack) -> list[str]:
+    """Return the user's conda specs, and those of CUDA if it comes from conda-forge."""
+    specs = list(stack.image.conda)
+    if _takes_cuda_from_conda(stack):
+        specs += conda_cuda(stack)
+    return specs
 
 
-def _numpy(stack: Stack) -> str:
-    """What the wheels ask of NumPy, should conda be the one to supply it."""
-    named = [str(it.specifier) for it in applicable(stack.image.packages, stack.python) if it.name == "numpy"]
-    return ",".join(filter(None, [*named, *(limit for it in stack.builds for limit in (it.numpy, it.numpy_abi))]))
+def _constraints(stack: Stack) -> list[str]:
+    """Return the limits on CUDA, cuDNN and NumPy, which apply if the conda packages bring those."""
+    constraints = []
+    if cuda := dotted(stack.cuda.version[:2]):
+        constraints += [f"cudatoolkit={cuda}", f"cuda-version={cuda}"]
+    if stack.cudnn:
+        constraints.append(f"cudnn={stack.cudnn}")
+    if numpy := _numpy_specifier(stack):
+        constraints.append(f"numpy {numpy}")
+    return constraints
+
+
+def _numpy_specifier(stack: Stack) -> str:
+    """Return all that the user's packages and the frameworks ask of NumPy, as one specifier. It may be empty."""
+    requirements = applicable(stack.image.packages, stack.python)
+    limits = [str(requirement.specifier) for requirement in requirements if requirement.name == "numpy"]
+    for build in stack.builds:
+        limits += [build.numpy, build.numpy_abi]
+    return ",".join(limit for limit in limits if limit)

@@ -1,9 +1,12 @@
-"""The lock's format. It names each file's index but holds no address, so it works through any mirror."""
+"""The lock's format, and how it is read and written.
+
+A lock names each file's index but holds no address, so it works through any mirror.
+"""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,22 +17,28 @@ from envbuild.util.files import write_text
 from envbuild.util.versions import Ver, ver
 
 FORMAT = 1
-PYTHON_LAYER, TOOLCHAIN_LAYER = "python", "toolchain"
-# These end up in paths and Dockerfiles, and a lock can come from anyone's pull request.
+# In a cell's `layers`, these names stand for its `python` and `toolchain` lists.
+PYTHON_LAYER = "python"
+TOOLCHAIN_LAYER = "toolchain"
+_INDENT = "  "
+
+# These are strict because they end up in paths and Dockerfiles, and a lock can come from anyone's pull request.
 Word = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+!-]*$")]
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 Digest = Annotated[str, StringConstraints(pattern=r"^sha256:[0-9a-f]{64}$")]
 
 
 class LockedFile(BaseModel, frozen=True):
-    filename: Word = Field(exclude=True)
+    """A wheel or a conda package."""
+
+    filename: Word = Field(exclude=True)  # the document has it as the entry's key
     name: Word
     version: Word
-    index: Word
+    index: Word  # the index's name
     size: int
     sha256: Sha256
-    unpacked: int | None = None
-    subdir: Word | None = None
+    unpacked: int | None = None  # the total size of a wheel's files
+    subdir: Word | None = None  # a conda package's folder on the channel, such as "noarch"
 
     @property
     def is_wheel(self) -> bool:
@@ -37,11 +46,15 @@ class LockedFile(BaseModel, frozen=True):
 
 
 class LockedBase(BaseModel, frozen=True):
+    """The image that a base's name stood for when it was locked."""
+
     digest: Digest
-    local: bool = False  # the id of an image that only this machine's engine has
+    local: bool = False  # if set, the digest is the id of an image that only this machine's engine has
 
 
 class LockedReason(BaseModel, frozen=True):
+    """Why the resolver refused a cell."""
+
     rule: str
     axis: str
     message: str
@@ -49,9 +62,11 @@ class LockedReason(BaseModel, frozen=True):
 
 
 class LockedCell(BaseModel, frozen=True):
+    """The files of one cell by their names, or else the reasons why it was refused."""
+
     inputs: str  # a fingerprint of what was asked for; the cell is stale once that differs
     glibc: Annotated[str, StringConstraints(pattern=r"^[0-9]+\.[0-9]+$")]  # what it was resolved for
-    python: list[Word] = []
+    python: list[Word] = []  # the conda packages of the layer that has Python
     conda: list[str] = []  # what was asked of conda beyond Python
     toolchain: list[Word] = []  # conda packages in a prefix of their own
     layers: list[list[Word]] = []  # bottom layer first; ["python"] and ["toolchain"] stand for those lists
@@ -60,37 +75,58 @@ class LockedCell(BaseModel, frozen=True):
     rejected: list[LockedReason] = []
 
     def filenames(self, layer: list[str]) -> list[str]:
-        return {PYTHON_LAYER: self.python, TOOLCHAIN_LAYER: self.toolchain}.get(layer[0], layer) if layer else []
+        """Return the names of the files in one of `layers`."""
+        if not layer:
+            return []
+        if layer[0] == PYTHON_LAYER:
+            return self.python
+        if layer[0] == TOOLCHAIN_LAYER:
+            return self.toolchain
+        return layer
 
 
 class Lock(BaseModel):
+    """The whole content of a lock file."""
+
     format: Literal[1] = 1
-    choices: dict[str, dict[str, Word | None]] = {}
-    bases: dict[str, LockedBase] = {}
+    choices: dict[str, dict[str, Word | None]] = {}  # the versions that the solver chose, by the request's key
+    bases: dict[str, LockedBase] = {}  # by the base's name
     refreshed: dict[str, Word] = {}  # when each base was last told to take what apt has now
-    cells: dict[str, LockedCell] = {}
-    files: dict[str, LockedFile] = {}
+    cells: dict[str, LockedCell] = {}  # by the cell's id
+    files: dict[str, LockedFile] = {}  # by filename
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Lock:
-        for name, cell in self.cells.items():
-            if missing := [file for file in _filenames(cell) if file not in self.files]:
-                raise ValueError(f"{name} needs {missing[0]}, which is not among its files")
+    def _check_cells_have_their_files(self) -> Lock:
+        for cell_id, cell in self.cells.items():
+            for filename in _all_filenames(cell):
+                if filename not in self.files:
+                    raise ValueError(f"{cell_id} needs {filename}, which is not among its files")
         return self
 
     def files_of(self, cell_id: str) -> list[LockedFile]:
-        return [self.files[filename] for filename in _filenames(self.cells[cell_id])]
+        """Return every file of a cell: those of Python's layer first, then the rest from the bottom layer up."""
+        return [self.files[filename] for filename in _all_filenames(self.cells[cell_id])]
 
     def wheels_of(self, cell_id: str) -> list[LockedFile]:
-        return sorted((file for file in self.files_of(cell_id) if file.is_wheel), key=lambda file: file.name)
+        """Return a cell's wheels, sorted by the package's name."""
+        wheels = [file for file in self.files_of(cell_id) if file.is_wheel]
+        return sorted(wheels, key=lambda wheel: wheel.name)
 
 
 def python_of(files: Sequence[LockedFile]) -> Ver:
-    return next((ver(file.version) for file in files if file.name == "python" and not file.is_wheel), ())
+    """Return the version of the Python among these files. It is empty if they have none."""
+    for file in files:
+        if file.name == "python" and not file.is_wheel:
+            return ver(file.version)
+    return ()
 
 
-def _filenames(cell: LockedCell) -> list[str]:
-    return list(dict.fromkeys([*cell.python, *(name for layer in cell.layers for name in cell.filenames(layer))]))
+def _all_filenames(cell: LockedCell) -> list[str]:
+    """Return the name of each file of a cell, once."""
+    filenames = list(cell.python)
+    for layer in cell.layers:
+        filenames += cell.filenames(layer)
+    return list(dict.fromkeys(filenames))
 
 
 def read_lock(path: Path) -> Lock:
@@ -102,32 +138,55 @@ def read_lock(path: Path) -> Lock:
 
 
 def parse_lock(document: Mapping[str, Any]) -> Lock:
-    """Check a lock's JSON document, in which each file is listed under its name."""
-    files = {filename: {**row, "filename": filename} for filename, row in document.get("files", {}).items()}
+    """Check a lock's JSON document, in which each file is listed under its name, and return the lock."""
+    files = {filename: {**fields, "filename": filename} for filename, fields in document.get("files", {}).items()}
     return Lock.model_validate({**document, "files": files})
 
 
 def write_lock(path: Path, lock: Lock) -> None:
-    """JSON, laid out for diffs: a line for each file, and for each layer of a cell."""
-    used = {filename for cell in lock.cells.values() for filename in _filenames(cell)}
+    """Write a lock, without the files that no cell uses.
+
+    The JSON is laid out for diffs: it has a line for each file, and for each layer of a cell.
+    """
     document = lock.model_dump(exclude_defaults=True)
+    used = {filename for cell in lock.cells.values() for filename in _all_filenames(cell)}
+    files = {filename: fields for filename, fields in document.get("files", {}).items() if filename in used}
 
-    def block(rows: list[str], depth: int, brackets: str = "{}") -> str:
-        inside = ",\n".join("  " * (depth + 1) + row for row in rows)
-        return f"{brackets[0]}\n{inside}\n{'  ' * depth}{brackets[1]}" if rows else brackets
+    sections = [
+        f'"format": {FORMAT}',
+        _section_text("choices", document.get("choices", {})),
+        _section_text("bases", document.get("bases", {})),
+    ]
+    if lock.refreshed:
+        sections.append(_section_text("refreshed", lock.refreshed))
+    sections.append(_section_text("cells", document.get("cells", {}), _cell_text))
+    sections.append(_section_text("files", files))
+    write_text(path, _one_to_a_line(sections, depth=0) + "\n")
 
-    def cell(fields: dict[str, object]) -> str:
-        rows = [
-            f'"{key}": ' + (block(list(map(json.dumps, it)), 3, "[]") if isinstance(it, list) else json.dumps(it))
-            for key, it in fields.items()
-        ]
-        return block(rows, 2)
 
-    sections = [f'"format": {FORMAT}']
-    for section in ("choices", "bases", "refreshed", "cells", "files"):
-        rows = [row for row in sorted(document.get(section, {}).items()) if section != "files" or row[0] in used]
-        if section == "refreshed" and not rows:
-            continue
-        show = cell if section == "cells" else json.dumps
-        sections.append(f'"{section}": ' + block([f"{json.dumps(key)}: {show(value)}" for key, value in rows], 1))
-    write_text(path, block(sections, 0) + "\n")
+def _section_text(name: str, entries: Mapping[str, Any], value_text: Callable[[Any], str] = json.dumps) -> str:
+    """Return one top-level member of the document, with its entries sorted by key."""
+    members = [f"{json.dumps(key)}: {value_text(entries[key])}" for key in sorted(entries)]
+    return f'"{name}": {_one_to_a_line(members, depth=1)}'
+
+
+def _cell_text(fields: Mapping[str, object]) -> str:
+    """Return a cell's JSON, with a line for each field, and for each item of a field that is a list."""
+    members = []
+    for name, value in fields.items():
+        if isinstance(value, list):
+            text = _one_to_a_line([json.dumps(item) for item in value], depth=3, brackets="[]")
+        else:
+            text = json.dumps(value)
+        members.append(f'"{name}": {text}')
+    return _one_to_a_line(members, depth=2)
+
+
+def _one_to_a_line(members: Sequence[str], *, depth: int, brackets: str = "{}") -> str:
+    """Return a JSON object or array of these members, indented for its depth in the document."""
+    if not members:
+        return brackets
+    opening = brackets[0]
+    closing = _INDENT * depth + brackets[1]
+    body = ",\n".join(_INDENT * (depth + 1) + member for member in members)
+    return f"{opening}\n{body}\n{closing}"

@@ -1,17 +1,20 @@
-"""Brings a lock up to date with a matrix, changing nothing that is still current."""
+"""Makes a new lock from an old one and a matrix's cells, changing nothing that is still current.
+
+This module resolves. `lock.update` decides whether that is needed, and whether the new lock is written.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import datetime
-import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 
 from packaging.utils import canonicalize_name
 
 from envbuild.config.project import Project
 from envbuild.errors import MachineError
-from envbuild.lock.conda import CondaResolver, Environment
+from envbuild.lock.conda import CondaEnvironment, CondaResolver
 from envbuild.lock.downloads.cache import Store
 from envbuild.lock.file import (
     PYTHON_LAYER,
@@ -19,6 +22,7 @@ from envbuild.lock.file import (
     Lock,
     LockedBase,
     LockedCell,
+    LockedFile,
     LockedReason,
     python_of,
 )
@@ -32,7 +36,21 @@ from envbuild.util.pools import thread_pool
 from envbuild.util.progress import Progress
 from envbuild.util.versions import dotted
 
-T = TypeVar("T")
+_CELLS_AT_ONCE = 4
+
+
+@dataclass(frozen=True)
+class _ResolvedCell:
+    """A cell with all of its packages chosen, but not yet arranged in layers."""
+
+    cell: Cell
+    conda: CondaEnvironment
+    wheels: Resolved
+
+    @property
+    def files(self) -> list[LockedFile]:
+        """Its conda packages and wheels, without the toolchain."""
+        return [*self.conda.files, *self.wheels.files]
 
 
 class Locker:
@@ -52,105 +70,156 @@ class Locker:
         update: Collection[str] = (),
         retried: Collection[str] = (),
     ) -> None:
-        self.project, self.old, self.pin_base, self.progress = project, old, pin_base, progress
-        self.update = set(map(canonicalize_name, update))
-        self.retried = retried
+        self._project = project
+        self._old = old
+        self._pin_base = pin_base
+        self._progress = progress
+        self._update = {canonicalize_name(name) for name in update}
+        self._retried = retried
         uv = Uv(store.http, project.folder)
-        self.resolver = WheelResolver(project.catalog, uv, store, project.context, progress.say)
-        self.conda = CondaResolver(old, self.update)
-        self.faults: dict[str, MachineError] = {}
+        self._wheel_resolver = WheelResolver(project.catalog, uv, store, project.context, progress.say)
+        self._conda_resolver = CondaResolver(old, self._update)
+        self.faults: dict[str, MachineError] = {}  # by the id of each cell that the machine kept from being locked
         self.rejections: dict[str, str] = {}  # why the resolver refused each cell that it was asked about
 
     def lock(self, cells: Sequence[Cell], selected: Collection[str]) -> Lock:
-        """Cells outside `selected` keep what they have. One that the machine kept from being locked is in `faults`."""
+        """Return the lock for a matrix's cells, of which only those with an id in `selected` may be resolved anew.
+
+        A cell that could not be locked is in `faults` or in `rejections` afterwards.
+        """
         allowed = [cell for cell in cells if not cell.reasons]
-        kept = {cell.id: self.old.cells[cell.id] for cell in allowed if cell.id in self.old.cells}
-        lock = Lock(cells=dict(kept), files=dict(self.old.files))
+        kept = {cell.id: self._old.cells[cell.id] for cell in allowed if cell.id in self._old.cells}
+        lock = Lock(cells=dict(kept), files=dict(self._old.files))
         lock.choices = {cell.request.key: dict(choice_of(cell)) for cell in allowed}
         self._lock_bases(lock, allowed, selected)
-        todo = [cell for cell in allowed if cell.id in selected and cell.id not in self.faults and self._moves(cell)]
-        environments = {cell.id: found for cell in todo if (found := self._attempt(lock, cell, self._environment))}
-        todo = [cell for cell in todo if cell.id in environments]
-        with thread_pool(4) as pool:
-            wheels = functools.partial(self._wheels, environments)
-            resolved = list(pool.map(lambda cell: self._attempt(lock, cell, wheels), todo))
-        fresh = {cell.id: (cell, environments[cell.id], it) for cell, it in zip(todo, resolved, strict=True) if it}
-        units = {name: units_of([*conda.files, *it.files], conda.toolchain) for name, (_, conda, it) in fresh.items()}
-        for _, conda, it in fresh.values():
-            lock.files |= {file.filename: file for file in (*conda.files, *conda.toolchain, *it.files)}
+
+        lockable = [cell for cell in allowed if cell.id in selected and cell.id not in self.faults]
+        fresh = self._resolve(lock, [cell for cell in lockable if self._needs_resolving(cell)])
+        for resolved in fresh.values():
+            files = [*resolved.conda.files, *resolved.conda.toolchain, *resolved.wheels.files]
+            lock.files |= {file.filename: file for file in files}
         self._refuse_changed_files(lock, fresh.keys())
-        for name, order in order_layers(units, [self._units(name) for name in kept]).items():
-            cell, conda, it = fresh[name]
-            groups = {unit.group: list(unit.filenames) for unit in order}
-            lock.cells[name] = LockedCell(
-                inputs=cell_inputs(cell, self.project),
-                glibc=dotted(glibc_of(cell)),
-                python=groups[PYTHON_LAYER],
-                conda=conda.asked,
-                toolchain=groups.get(TOOLCHAIN_LAYER, []),
-                layers=[unit.listed for unit in order],
-                forced=it.forced,
-                origins=origins_among(cell, [*conda.files, *it.files]),
-            )
+
+        units = {cell_id: units_of(resolved.files, resolved.conda.toolchain) for cell_id, resolved in fresh.items()}
+        settled = [self._old_layers(cell_id) for cell_id in kept]
+        for cell_id, layers in order_layers(units, settled).items():
+            lock.cells[cell_id] = self._locked_cell(fresh[cell_id], layers)
         return lock
 
-    def _moves(self, cell: Cell) -> bool:
-        if cell.id in self.retried or not is_current(self.old, cell, self.project):
-            return True
-        return any(file.name in self.update for file in self.old.files_of(cell.id))
-
     def _lock_bases(self, lock: Lock, cells: Sequence[Cell], selected: Collection[str]) -> None:
+        """Carry over what the old lock has for the cells' bases, and bring the selected cells' bases up to date."""
         for base in dict.fromkeys(cell.chosen.image.base for cell in cells):
-            users = [cell.id for cell in cells if cell.chosen.image.base == base and cell.id in selected]
-            if base in self.old.bases:
-                lock.bases[base] = self.old.bases[base]
-            if base in self.old.refreshed:
-                lock.refreshed[base] = self.old.refreshed[base]
-            if "base" in self.update and any(uses_apt(cell.chosen.image) for cell in cells if cell.id in users):
-                lock.refreshed[base] = datetime.datetime.now(datetime.timezone.utc).strftime("%Y%m%dT%H%M%SZ")
-            if users and needs_digest(base) and (base not in lock.bases or "base" in self.update):
-                try:
-                    lock.bases[base] = self.pin_base(base)
-                except MachineError as error:
-                    self.faults |= dict.fromkeys(users, error)
+            if base in self._old.bases:
+                lock.bases[base] = self._old.bases[base]
+            if base in self._old.refreshed:
+                lock.refreshed[base] = self._old.refreshed[base]
+            cells_on_base = [cell for cell in cells if cell.chosen.image.base == base and cell.id in selected]
+            if cells_on_base:
+                self._update_base(lock, base, cells_on_base)
 
-    def _attempt(self, lock: Lock, cell: Cell, step: Callable[[Cell], T]) -> T | None:
+    def _update_base(self, lock: Lock, base: str, cells_on_base: Sequence[Cell]) -> None:
+        """Pin a base that has no digest yet, or that the user wants updated. A failure is a fault of all its cells."""
+        is_update = "base" in self._update
+        if is_update and any(uses_apt(cell.chosen.image) for cell in cells_on_base):
+            lock.refreshed[base] = datetime.datetime.now(datetime.timezone.utc).strftime("%Y%m%dT%H%M%SZ")
+        if needs_digest(base) and (is_update or base not in lock.bases):
+            try:
+                lock.bases[base] = self._pin_base(base)
+            except MachineError as error:
+                self.faults |= {cell.id: error for cell in cells_on_base}
+
+    def _needs_resolving(self, cell: Cell) -> bool:
+        """Tell whether a cell is new, stale or retried, or has a package that is being updated."""
+        if cell.id in self._retried or not is_current(self._old, cell, self._project):
+            return True
+        return any(file.name in self._update for file in self._old.files_of(cell.id))
+
+    def _resolve(self, lock: Lock, cells: Sequence[Cell]) -> dict[str, _ResolvedCell]:
+        """Return the packages of each cell that resolves, by its id.
+
+        The conda packages come first, because they decide which Python the wheels are for.
+        """
+        environments = {}
+        for cell in cells:
+            with self._recording_failure(lock, cell), self._progress.step(f"lock {cell.id} on conda-forge", quiet=True):
+                environments[cell.id] = self._conda_resolver.resolve(cell)
+
+        def with_wheels(cell: Cell) -> _ResolvedCell | None:
+            conda = environments[cell.id]
+            with self._recording_failure(lock, cell):
+                return _ResolvedCell(cell, conda, self._resolve_wheels(cell, conda))
+            return None
+
+        remaining = [cell for cell in cells if cell.id in environments]
+        with thread_pool(_CELLS_AT_ONCE) as pool:
+            resolved_cells = list(pool.map(with_wheels, remaining))
+        return {resolved.cell.id: resolved for resolved in resolved_cells if resolved}
+
+    @contextlib.contextmanager
+    def _recording_failure(self, lock: Lock, cell: Cell) -> Iterator[None]:
+        """Catch a cell's rejection or fault, so that the other cells can go on. A rejection goes into the lock."""
         try:
-            return step(cell)
+            yield
         except RejectedError as error:
             self.rejections[cell.id] = error.reason.message
-            inputs, reason = cell_inputs(cell, self.project), LockedReason(**error.reason.json())
-            lock.cells[cell.id] = LockedCell(inputs=inputs, glibc=dotted(glibc_of(cell)), rejected=[reason])
+            lock.cells[cell.id] = LockedCell(
+                inputs=cell_inputs(cell, self._project),
+                glibc=dotted(glibc_of(cell)),
+                rejected=[LockedReason(**error.reason.json())],
+            )
         except MachineError as error:
             self.faults[cell.id] = error
-        return None
 
-    def _environment(self, cell: Cell) -> Environment:
-        with self.progress.step(f"lock {cell.id} on conda-forge", quiet=True):
-            return self.conda.resolve(cell)
+    def _resolve_wheels(self, cell: Cell, conda: CondaEnvironment) -> Resolved:
+        preferences = self._preferred_versions(cell)
+        supplied = Supplied(conda.python_packages, conda.has_cuda)
+        python = python_of(conda.files)
+        refresh = cell.id in self._retried
+        with self._progress.step(f"lock {cell.id}"):
+            return self._wheel_resolver.resolve(cell.chosen, python, glibc_of(cell), preferences, supplied, refresh)
 
-    def _wheels(self, environments: Mapping[str, Environment], cell: Cell) -> Resolved:
-        # Keep to the releases that the lock has already, this cell's own above all.
-        own = self.old.wheels_of(cell.id) if cell.id in self.old.cells else []
-        earlier = {it.name: it.version for it in (*self.old.files.values(), *own) if it.is_wheel}
-        preferences = {name: version for name, version in earlier.items() if name not in self.update}
-        with self.progress.step(f"lock {cell.id}"):
-            conda = environments[cell.id]
-            supplied = Supplied(conda.python_packages, conda.has_cuda)
-            python, refresh = python_of(conda.files), cell.id in self.retried
-            return self.resolver.resolve(cell.chosen, python, glibc_of(cell), preferences, supplied, refresh)
-
-    def _units(self, cell_id: str) -> list[Unit]:
-        cell = self.old.cells[cell_id]
-        return [unit_of([self.old.files[name] for name in cell.filenames(layer)], layer[0]) for layer in cell.layers]
+    def _preferred_versions(self, cell: Cell) -> dict[str, str]:
+        """Return the release of each wheel that the old lock has and that isn't being updated. The cell's own win."""
+        wheels = [file for file in self._old.files.values() if file.is_wheel]
+        if cell.id in self._old.cells:
+            wheels += self._old.wheels_of(cell.id)
+        return {wheel.name: wheel.version for wheel in wheels if wheel.name not in self._update}
 
     def _refuse_changed_files(self, lock: Lock, relocked: Collection[str]) -> None:
-        """Refuse a file that has other bytes than it had, unless the user has sent its package to another index."""
-        in_use = {file.filename for name in self.old.cells if name not in relocked for file in self.old.files_of(name)}
-        for filename, file in self.old.files.items():
-            new = lock.files[filename]
-            if new.sha256 != file.sha256 and (new.index == file.index or filename in in_use):
-                why = f"the lock has sha256 {file.sha256}, and the index now lists {new.sha256}"
-                raise MachineError(
-                    f"{filename} has changed on its index", why, "if you trust it, `envbuild lock --update`"
-                )
+        """Refuse a file that has other bytes than it had, unless the user has sent its package to another index.
+
+        Even then it is refused while a cell that wasn't relocked uses the old file, as a lock has one file of a name.
+        """
+        unchanged_ids = [cell_id for cell_id in self._old.cells if cell_id not in relocked]
+        still_used = {file.filename for cell_id in unchanged_ids for file in self._old.files_of(cell_id)}
+        for filename, old_file in self._old.files.items():
+            new_file = lock.files[filename]
+            if new_file.sha256 == old_file.sha256:
+                continue
+            if new_file.index == old_file.index or filename in still_used:
+                why = f"the lock has sha256 {old_file.sha256}, and the index now lists {new_file.sha256}"
+                hint = "if you trust it, `envbuild lock --update`"
+                raise MachineError(f"{filename} has changed on its index", why, hint)
+
+    def _old_layers(self, cell_id: str) -> list[Unit]:
+        """Return a cell's layers in the old lock, from the bottom up."""
+        locked = self._old.cells[cell_id]
+        units = []
+        for layer in locked.layers:
+            files = [self._old.files[filename] for filename in locked.filenames(layer)]
+            units.append(unit_of(files, name=layer[0]))
+        return units
+
+    def _locked_cell(self, resolved: _ResolvedCell, layers: Sequence[Unit]) -> LockedCell:
+        """Return the lock's entry for a cell whose layers are in order."""
+        filenames_by_group = {unit.group: list(unit.filenames) for unit in layers}
+        return LockedCell(
+            inputs=cell_inputs(resolved.cell, self._project),
+            glibc=dotted(glibc_of(resolved.cell)),
+            python=filenames_by_group[PYTHON_LAYER],
+            conda=resolved.conda.asked,
+            toolchain=filenames_by_group.get(TOOLCHAIN_LAYER, []),
+            layers=[unit.lock_entry for unit in layers],
+            forced=resolved.wheels.forced,
+            origins=origins_among(resolved.cell, resolved.files),
+        )

@@ -1,1 +1,1 @@
-"""Everything that reads from package indexes, channels and registries."""
+"""The clients for package indexes, the conda channel and container registries."""

@@ -1,4 +1,7 @@
-"""conda-forge, where each image's Python, compilers and older CUDA come from, through py-rattler."""
+"""A client for conda-forge, where each image's Python, compilers and older CUDA come from.
+
+It finds the user's mirror of the channel, solves for packages and installs downloaded ones, all through py-rattler.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,19 @@ from envbuild.util.cache import cache_dir
 from envbuild.util.files import MOST_IN_MEMORY, MOST_UNPACKED, config_home, human_size
 from envbuild.util.versions import Ver, dotted
 
-_INDEX = "info/index.json"
+_INDEX_JSON = "info/index.json"  # the file in which a package describes itself
+_ASSUMED_KERNEL = "4.18"
+_FIRST_FREE_THREADED_PYTHON = (3, 13)
+_LONGEST_REPORT = 500  # in characters
+_CHANNEL_ERRORS = (exceptions.GatewayError, exceptions.InvalidChannelError, exceptions.FetchRepoDataError)
+_INSTALL_ERRORS = (
+    exceptions.ExtractError,
+    exceptions.InstallerError,
+    exceptions.IoError,
+    tarfile.TarError,
+    EOFError,
+    OSError,
+)
 
 
 @dataclass(frozen=True)
@@ -36,42 +51,33 @@ class CondaPackage:
     version: str
     size: int
     sha256: str
-    subdir: str | None
+    subdir: str | None  # its folder on the channel, such as "linux-64" or "noarch"
+
+
+@dataclass(frozen=True)
+class CondaQuestion:
+    """What to solve for, and the machine that the packages are to run on."""
+
+    specs: Sequence[str]
+    glibc: Ver
+    constraints: Sequence[str] = ()  # limits on packages, which don't themselves ask for those
+    omitted: Sequence[str] = ()  # packages that nothing is taken to depend on
+    cuda: str = ""  # the CUDA version that the machine's driver is taken to support, if it has one
+    platform: Platform = AMD64
 
 
 class UnsolvableError(Exception):
-    pass
+    """The channel has no set of packages that answers a question."""
+
+
+# Finding the channel
 
 
 @functools.cache
 def channel_url() -> str:
-    """conda-forge, or the mirror that the user's conda, mamba or pixi settings name."""
+    """Return the address of conda-forge, or of the mirror that the user's conda, mamba or pixi settings name."""
     default = str(rattler.Channel(CONDA).base_url).rstrip("/")
-    if alias := os.environ.get("CONDA_CHANNEL_ALIAS") or os.environ.get("MAMBA_CHANNEL_ALIAS"):
-        return f"{alias.rstrip('/')}/{CONDA}"
-    home = Path.home()
-    paths = [os.environ.get("CONDARC"), home / ".mambarc", home / ".condarc", config_home() / "conda" / ".condarc"]
-    for path in filter(None, [*paths, "/etc/conda/.condarc", "/etc/conda/condarc"]):
-        with contextlib.suppress(OSError, UnicodeError):
-            if mirror := mirror_in_condarc(os.path.expandvars(Path(path).read_text(encoding="utf-8"))):
-                return mirror
-    with contextlib.suppress(exceptions.ConfigError):
-        for original, mirrors in rattler.Config.load_from_default_locations("pixi").mirrors.items():
-            if str(original).rstrip("/") == default and mirrors:
-                return str(mirrors[0]).rstrip("/")
-    return default
-
-
-def mirror_in_condarc(text: str) -> str | None:
-    import yaml
-
-    try:
-        settings = yaml.safe_load(text)
-        named = [it.rstrip("/") for it in settings.get("channels") or () if re.search(rf"://.*/{CONDA}/?$", it)]
-        parent = (settings.get("custom_channels") or {}).get(CONDA) or settings.get("channel_alias")
-    except (yaml.YAMLError, AttributeError, TypeError):
-        return None
-    return named[0] if named else f"{parent.rstrip('/')}/{CONDA}" if parent else None
+    return _mirror_in_environment() or _mirror_in_condarc_files() or _mirror_in_pixi_settings(default) or default
 
 
 def file_url(subdir: str | None, filename: str) -> str:
@@ -79,96 +85,176 @@ def file_url(subdir: str | None, filename: str) -> str:
     return f"{channel_url()}/{subdir}/{filename}"
 
 
+def _mirror_in_environment() -> str | None:
+    alias = os.environ.get("CONDA_CHANNEL_ALIAS") or os.environ.get("MAMBA_CHANNEL_ALIAS")
+    return _channel_under(alias) if alias else None
+
+
+def _mirror_in_condarc_files() -> str | None:
+    """Return the mirror in the first of conda's and mamba's settings files that names one."""
+    paths = [
+        Path.home() / ".mambarc",
+        Path.home() / ".condarc",
+        config_home() / "conda" / ".condarc",
+        Path("/etc/conda/.condarc"),
+        Path("/etc/conda/condarc"),
+    ]
+    if chosen_path := os.environ.get("CONDARC"):
+        paths.insert(0, Path(chosen_path))
+    for path in paths:
+        with contextlib.suppress(OSError, UnicodeError):
+            text = os.path.expandvars(path.read_text(encoding="utf-8"))
+            if mirror := mirror_in_condarc(text):
+                return mirror
+    return None
+
+
+def mirror_in_condarc(text: str) -> str | None:
+    """Return the mirror of conda-forge that a .condarc names, or None if it names none or is malformed."""
+    import yaml
+
+    try:
+        settings = yaml.safe_load(text)
+        channels = settings.get("channels") or ()
+        mirrors: list[str] = [channel.rstrip("/") for channel in channels if re.search(rf"://.*/{CONDA}/?$", channel)]
+        custom_channels = settings.get("custom_channels") or {}
+        server = custom_channels.get(CONDA) or settings.get("channel_alias")
+    except (yaml.YAMLError, AttributeError, TypeError):
+        return None
+    if mirrors:
+        return mirrors[0]
+    return _channel_under(server) if server else None
+
+
+def _mirror_in_pixi_settings(default_url: str) -> str | None:
+    with contextlib.suppress(exceptions.ConfigError):
+        for original, mirrors in rattler.Config.load_from_default_locations("pixi").mirrors.items():
+            if str(original).rstrip("/") == default_url and mirrors:
+                return str(mirrors[0]).rstrip("/")
+    return None
+
+
+def _channel_under(server_url: str) -> str:
+    return f"{server_url.rstrip('/')}/{CONDA}"
+
+
+# Solving
+
+
+def python_spec(python: Ver) -> str:
+    """Return the spec of an ordinary CPython of this version.
+
+    It rules out the free-threaded builds, whose build strings end in "t", because they can't load ordinary wheels.
+    """
+    build_string = f"*_cp3{python[1]}" if python >= _FIRST_FREE_THREADED_PYTHON else "*_cpython"
+    return f"python {dotted(python)}.* {build_string}"
+
+
+def solve_python(python: Ver, glibc: Ver, platform: Platform) -> list[CondaPackage]:
+    """Return a final release of this Python with its dependencies. Raises UnsolvableError if there is none."""
+    try:
+        packages = solve(CondaQuestion([python_spec(python)], glibc, platform=platform))
+    except UnsolvableError as error:
+        raise UnsolvableError(f"conda-forge has no Python {dotted(python)} for glibc {dotted(glibc)}") from error
+    for package in packages:
+        if package.name == "python" and not re.fullmatch(r"[0-9.]+", package.version):
+            raise UnsolvableError(f"conda-forge has only a pre-release of Python {dotted(python)}")
+    return packages
+
+
+def solve(question: CondaQuestion, preferred: Sequence[CondaPackage] = ()) -> list[CondaPackage]:
+    """Return the packages that answer a question, keeping to the preferred ones wherever they fit.
+
+    Raises UnsolvableError if there is no answer, and MachineError if the channel can't be read.
+    """
+    try:
+        records = asyncio.run(_solve_records(question, preferred))
+    except exceptions.SolverError as error:
+        raise UnsolvableError(_on_one_line(str(error))) from error
+    except _CHANNEL_ERRORS as error:
+        raise MachineError("can't read conda-forge", str(error), "check the network and your conda settings") from error
+    return [_package_of(record) for record in records]
+
+
+async def _solve_records(question: CondaQuestion, preferred: Sequence[CondaPackage]) -> list[rattler.RepoDataRecord]:
+    specs = [_parse_spec(text) for text in question.specs]
+    constraints = [_parse_spec(text) for text in question.constraints]
+    gateway = _gateway(cache_dir())
+    sources: list[Any] = [_ChannelWithout(question.omitted) if question.omitted else channel_url()]
+    subdirs: list[Any] = [question.platform.conda_subdir, "noarch"]
+
+    preferred_records = []
+    if preferred:
+        filenames = {package.filename for package in preferred}
+        names = [package.name for package in preferred]
+        for records in await gateway.query(sources, subdirs, names, recursive=False):
+            preferred_records += [record for record in records if record.file_name in filenames]
+
+    machine = _virtual_packages(question)
+    return await rattler.solve(
+        sources, specs, gateway, subdirs, preferred_records, virtual_packages=machine, constraints=constraints
+    )
+
+
 @functools.cache
 def _gateway(cache: Path) -> rattler.Gateway:
+    """Return the reader of the channel's listings. It is shared, because it keeps in memory what it has read."""
     return rattler.Gateway(cache_dir=cache / "repodata", client=rattler.Client.default_client())
 
 
-@dataclass(frozen=True)
-class CondaQuestion:
-    specs: Sequence[str]
-    glibc: Ver
-    constraints: Sequence[str] = ()
-    omitted: Sequence[str] = ()  # packages that nothing is taken to depend on
-    cuda: str = ""
-    platform: Platform = AMD64
+def _virtual_packages(question: CondaQuestion) -> list[rattler.GenericVirtualPackage]:
+    """Describe to the solver the machine that the image will run on, so that this one has no say in the answer."""
+    versions = {"__glibc": dotted(question.glibc), "__linux": _ASSUMED_KERNEL, "__unix": "0", "__cuda": question.cuda}
+    return [
+        rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0"))
+        for name, version in versions.items()
+        if version
+    ]
 
 
-class _Without:
-    """The channel, as it would be if no package depended on the omitted ones."""
+class _ChannelWithout:
+    """A source of records for rattler: the channel, as it would be if no package depended on the omitted ones."""
 
     def __init__(self, omitted: Sequence[str]) -> None:
         self._gateway = _gateway(cache_dir())
         self._omitted = {name.lower() for name in omitted}
 
     def package_names(self, platform: rattler.Subdir) -> list[str]:
-        return []  # asked only for a pattern of names
+        """Return no names. Rattler asks for them only to match a pattern of names."""
+        return []
 
     async def fetch_package_records(
         self, platform: rattler.Subdir, name: rattler.PackageName
     ) -> list[rattler.RepoDataRecord]:
-        listed = await self._gateway.query([channel_url()], [platform], [name.normalized], recursive=False)
-        records = [record for records in listed for record in records]
+        """Return the channel's records of one package, with the omitted ones taken out of their dependencies."""
+        listings = await self._gateway.query([channel_url()], [platform], [name.normalized], recursive=False)
+        records = [record for listing in listings for record in listing]
         for record in records:
-            record.depends = [it for it in record.depends if re.split(r"[^\w.-]", it)[0] not in self._omitted]
+            record.depends = [spec for spec in record.depends if _name_in_spec(spec) not in self._omitted]
         return records
 
 
-def python_spec(python: Ver) -> str:
-    """Free-threaded builds end in "t" and can't load ordinary wheels."""
-    return f"python {dotted(python)}.* " + (f"*_cp3{python[1]}" if python >= (3, 13) else "*_cpython")
+def _name_in_spec(spec: str) -> str:
+    return re.split(r"[^\w.-]", spec)[0]
 
 
-def solve_python(python: Ver, glibc: Ver, platform: Platform) -> list[CondaPackage]:
+def _parse_spec(text: str) -> rattler.MatchSpec:
+    """Parse a spec, which may be in the form "name=version=build" that `conda env export` writes."""
+    with_spaces = re.sub(r"^([\w.-]+)=([^=<>, ]+)=([^=<>, ]+)$", r"\1 \2 \3", text)
     try:
-        files = solve(CondaQuestion([python_spec(python)], glibc, platform=platform))
-    except UnsolvableError as error:
-        raise UnsolvableError(f"conda-forge has no Python {dotted(python)} for glibc {dotted(glibc)}") from error
-    if not all(re.fullmatch(r"[0-9.]+", file.version) for file in files if file.name == "python"):
-        raise UnsolvableError(f"conda-forge has only a pre-release of Python {dotted(python)}")
-    return files
-
-
-def solve(question: CondaQuestion, preferred: Sequence[CondaPackage] = ()) -> list[CondaPackage]:
-    given = {"__glibc": dotted(question.glibc), "__linux": "4.18", "__unix": "0", "__cuda": question.cuda}
-    machine = [
-        rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0"))
-        for name, version in given.items()
-        if version
-    ]
-    specs, constraints = list(map(_spec, question.specs)), list(map(_spec, question.constraints))
-
-    subdirs: list[Any] = [question.platform.conda_subdir, "noarch"]
-
-    async def solving() -> list[rattler.RepoDataRecord]:
-        sources: list[Any] = [_Without(question.omitted) if question.omitted else channel_url()]
-        filenames = {file.filename for file in preferred}
-        names = [file.name for file in preferred]
-        listed = await _gateway(cache_dir()).query(sources, subdirs, names, recursive=False) if preferred else []
-        kept = [record for records in listed for record in records if record.file_name in filenames]
-        return await rattler.solve(
-            sources, specs, _gateway(cache_dir()), subdirs, kept, virtual_packages=machine, constraints=constraints
-        )
-
-    try:
-        return [_package_of(record) for record in asyncio.run(solving())]
-    except exceptions.SolverError as error:
-        raise UnsolvableError(_plainly(str(error))) from error
-    except (exceptions.GatewayError, exceptions.InvalidChannelError, exceptions.FetchRepoDataError) as error:
-        raise MachineError("can't read conda-forge", str(error), "check the network and your conda settings") from error
-
-
-def _spec(text: str) -> rattler.MatchSpec:
-    try:
-        return rattler.MatchSpec(re.sub(r"^([\w.-]+)=([^=<>, ]+)=([^=<>, ]+)$", r"\1 \2 \3", text))
+        return rattler.MatchSpec(with_spaces)
     except exceptions.InvalidMatchSpecError as error:
         raise InputError(f"{text!r} is not a conda package", str(error), 'write it like "ffmpeg=7"') from None
 
 
-def _plainly(report: str) -> str:
-    """The solver's tree of causes on one line."""
-    text = " ".join(re.sub(r"[│├└─]|\([A-Z]\)|Cannot solve the request because of:", " ", report).split())
-    return text if len(text) <= 500 else f"{text[:500].rpartition(' ')[0]} ..."
+def _on_one_line(report: str) -> str:
+    """Return the solver's tree of causes on one line, cut after a whole word if it is long."""
+    without_drawing = re.sub(r"[│├└─]|\([A-Z]\)|Cannot solve the request because of:", " ", report)
+    line = " ".join(without_drawing.split())
+    if len(line) <= _LONGEST_REPORT:
+        return line
+    whole_words, _, _cut_word = line[:_LONGEST_REPORT].rpartition(" ")
+    return f"{whole_words} ..."
 
 
 def _package_of(record: rattler.RepoDataRecord) -> CondaPackage:
@@ -184,44 +270,14 @@ def _package_of(record: rattler.RepoDataRecord) -> CondaPackage:
     )
 
 
-async def _index_of(path: Path) -> bytes:
-    """Its index.json, once it is known not to unpack to too much."""
-    total, index = 0, b""
-
-    def count(size: int) -> None:
-        nonlocal total
-        if (total := total + size) > MOST_UNPACKED:
-            raise BuildError(f"{path.name} unpacks to more than the limit of {human_size(MOST_UNPACKED)}")
-
-    if path.name.endswith(".tar.bz2"):  # slow to inflate, and rattler would do that once for each section
-        with tarfile.open(path, "r:bz2") as tar:
-            for member in tar:
-                count(member.size)
-                if member.name == _INDEX and (file := tar.extractfile(member)):
-                    index = file.read(MOST_IN_MEMORY)
-        return index
-    archive = await package_streaming.PackageArchive.from_path(path)
-    for section in ("info", "pkg"):
-        async for entry in archive.stream(section):
-            count(entry.size)
-            if entry.name == _INDEX and entry.size < MOST_IN_MEMORY:
-                index = await entry.read()
-    return index
+# Installing
 
 
 def install(files: Mapping[CondaPackage, Path], folder: Path, prefix: str, platform: Platform) -> None:
-    """Install downloaded packages into `folder`, patched to run from `prefix`."""
+    """Install downloaded packages into `folder`, patched to run from `prefix`. Their link scripts are not run."""
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        records = []
         try:
-            for file, path in files.items():
-                archive, index = Path(scratch, file.filename), Path(scratch, f"{file.name}.json")
-                archive.symlink_to(path)
-                index.write_bytes(asyncio.run(_index_of(archive)))
-                package = rattler.PackageRecord.from_index_json(index, file.size, file.sha256)
-                records.append(
-                    rattler.RepoDataRecord(package, file.filename, archive.as_uri(), archive.parent.as_uri())
-                )
+            records = [_local_record(package, path, Path(scratch)) for package, path in files.items()]
             installing = rattler.install(
                 records,
                 folder,
@@ -232,14 +288,55 @@ def install(files: Mapping[CondaPackage, Path], folder: Path, prefix: str, platf
                 alternative_target_prefix=prefix,
             )
             asyncio.run(installing)
-        except (
-            exceptions.ExtractError,
-            exceptions.InstallerError,
-            exceptions.IoError,
-            tarfile.TarError,
-            EOFError,
-            OSError,
-        ) as error:
-            of_the_host = getattr(error, "errno", None) or re.search("No space left|quota", str(error))
-            kind = MachineError if of_the_host else BuildError
-            raise kind("can't install the conda packages", str(error)) from error
+        except _INSTALL_ERRORS as error:
+            is_fault_of_machine = getattr(error, "errno", None) or re.search("No space left|quota", str(error))
+            error_class = MachineError if is_fault_of_machine else BuildError
+            raise error_class("can't install the conda packages", str(error)) from error
+
+
+def _local_record(package: CondaPackage, path: Path, scratch: Path) -> rattler.RepoDataRecord:
+    """Return a record by which rattler installs a downloaded package, without asking the channel about it."""
+    archive = scratch / package.filename  # the name tells the archive's format, and the cache has it under a hash
+    archive.symlink_to(path)
+    index_json = scratch / f"{package.name}.json"
+    index_json.write_bytes(_read_index_json(archive))
+    record = rattler.PackageRecord.from_index_json(index_json, package.size, package.sha256)
+    return rattler.RepoDataRecord(record, package.filename, archive.as_uri(), scratch.as_uri())
+
+
+def _read_index_json(archive: Path) -> bytes:
+    """Return a package's index.json. Raises BuildError if the package unpacks to more than the limit."""
+    if archive.name.endswith(".tar.bz2"):  # it is slow to inflate, and rattler would do that once for each section
+        return _read_index_json_of_tar(archive)
+    return asyncio.run(_read_index_json_of_conda(archive))
+
+
+def _read_index_json_of_tar(archive: Path) -> bytes:
+    index_json = b""
+    unpacked = 0
+    with tarfile.open(archive, "r:bz2") as tar:
+        for member in tar:
+            unpacked += member.size
+            _check_unpacked_size(archive, unpacked)
+            file = tar.extractfile(member) if member.name == _INDEX_JSON else None
+            if file:
+                index_json = file.read(MOST_IN_MEMORY)
+    return index_json
+
+
+async def _read_index_json_of_conda(archive: Path) -> bytes:
+    index_json = b""
+    unpacked = 0
+    package = await package_streaming.PackageArchive.from_path(archive)
+    for section in ("info", "pkg"):
+        async for entry in package.stream(section):
+            unpacked += entry.size
+            _check_unpacked_size(archive, unpacked)
+            if entry.name == _INDEX_JSON and entry.size < MOST_IN_MEMORY:
+                index_json = await entry.read()
+    return index_json
+
+
+def _check_unpacked_size(archive: Path, unpacked: int) -> None:
+    if unpacked > MOST_UNPACKED:
+        raise BuildError(f"{archive.name} unpacks to more than the limit of {human_size(MOST_UNPACKED)}")

@@ -1,4 +1,4 @@
-"""One HTTP client, with the user's credentials, trust settings and a retry policy."""
+"""The one HTTP client, which has the user's logins and trust settings, and retries what fails for a passing reason."""
 
 from __future__ import annotations
 
@@ -10,22 +10,40 @@ import ssl
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
 from typing import TypeVar
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 import httpx
+from httpx import codes
 
 from envbuild import __version__
 from envbuild.errors import MachineError
 
 T = TypeVar("T")
+Login = tuple[str, str]  # a user name and a password
+
 ATTEMPTS = 5
+# Pauses and timeouts are in seconds. The pause between attempts doubles each time.
 FIRST_PAUSE = 0.5
 LONGEST_PAUSE = 60.0
-_PASSING_FAULTS = {408, 425, 429, 500, 502, 503, 504}
+_TIMEOUT = httpx.Timeout(120, connect=15)
+
+REFUSED_STATUSES = (codes.UNAUTHORIZED, codes.FORBIDDEN)
+_TRANSIENT_STATUSES = (
+    codes.REQUEST_TIMEOUT,
+    codes.TOO_EARLY,
+    codes.TOO_MANY_REQUESTS,
+    codes.INTERNAL_SERVER_ERROR,
+    codes.BAD_GATEWAY,
+    codes.SERVICE_UNAVAILABLE,
+    codes.GATEWAY_TIMEOUT,
+)
 
 
 class TransientError(Exception):
-    """Worth another try."""
+    """A failure that is worth another try, after at least `pause` seconds."""
 
     def __init__(self, message: str, pause: float = 0) -> None:
         super().__init__(message)
@@ -33,37 +51,21 @@ class TransientError(Exception):
 
 
 class NotFoundError(MachineError):
-    pass
-
-
-def raise_if_transient(response: httpx.Response) -> None:
-    if response.status_code in _PASSING_FAULTS:
-        pause = response.headers.get("Retry-After", "")
-        raise TransientError(_status(response), float(pause) if pause.isdigit() else 0)
-
-
-def _status(response: httpx.Response) -> str:
-    return f"the server answered {response.status_code} {response.reason_phrase}"
-
-
-def trust() -> ssl.SSLContext:
-    """The system's authorities and certifi's, unless SSL_CERT_FILE or SSL_CERT_DIR names others."""
-    context = httpx.create_ssl_context()
-    if not (os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")):
-        context.load_default_certs()
-    return context
+    """The server has answered 404."""
 
 
 class Http:
+    """An HTTP client that threads can share. Setting `stopped` ends its retries, and tells transfers to give up."""
+
     def __init__(self) -> None:
         self.client = httpx.Client(
             follow_redirects=True,
-            timeout=httpx.Timeout(120, connect=15),
-            verify=trust(),
+            timeout=_TIMEOUT,
+            verify=_ssl_context(),
             headers={"User-Agent": f"envbuild/{__version__}"},
         )
         self.stopped = threading.Event()
-        self._logins: dict[tuple[str, bytes], tuple[str, str]] = {}
+        self._logins: dict[tuple[str, bytes], Login] = {}  # by scheme, and host with port
 
     def for_one_job(self) -> Http:
         """Return a client with the same connections and logins that can be stopped without stopping this one."""
@@ -71,55 +73,109 @@ class Http:
         other.stopped = threading.Event()
         return other
 
-    def remember_login(self, url: str, login: tuple[str, str] | None = None) -> str:
-        """Use this login, or the one inside the address, for its host alone. Returns the address without it."""
+    def remember_login(self, url: str, login: Login | None = None) -> str:
+        """Use this login, or else the one inside the address, for its host alone. Return the address without it."""
         parsed = httpx.URL(url)
-        if login := login or ((parsed.username, parsed.password) if parsed.userinfo else None):
+        if not login and parsed.userinfo:
+            login = (parsed.username, parsed.password)
+        if login:
             self._logins[parsed.scheme, parsed.netloc] = login
         return str(parsed.copy_with(userinfo=b"")) if parsed.userinfo else url
 
-    def _login(self, url: httpx.URL) -> tuple[str, str] | None:
-        if login := self._logins.get((url.scheme, url.netloc)):
-            return login
-        with contextlib.suppress(OSError, netrc.NetrcParseError):
-            if entry := netrc.netrc(os.environ.get("NETRC")).hosts.get(url.host):
-                return entry[0], entry[2] or ""
-        return None
+    def get(
+        self, url: str, headers: Mapping[str, str] | None = None, also: Collection[int] = (), attempts: int = ATTEMPTS
+    ) -> httpx.Response:
+        """Return the whole response to a GET request, with retries. An error status raises, unless it is in `also`."""
+
+        def get_once() -> httpx.Response:
+            with self.stream(url, headers, also) as response:
+                response.read()
+                return response
+
+        return self.retrying(url, get_once, attempts)
 
     @contextlib.contextmanager
     def stream(
         self, url: str, headers: Mapping[str, str] | None = None, also: Collection[int] = ()
     ) -> Iterator[httpx.Response]:
-        """Raises for an error status, unless it is in `also`."""
-        login = None if "Authorization" in (headers or {}) else self._login(httpx.URL(url))
+        """Send one GET request, and yield the response with its body unread.
+
+        An error status raises, unless it is in `also`. A transient one always raises, so call this within `retrying`.
+        """
+        is_authorized = "Authorization" in (headers or {})
+        login = None if is_authorized else self._login_for(httpx.URL(url))
         with self.client.stream("GET", url, headers=headers, auth=login) as response:
             raise_if_transient(response)
-            status = _status(response)
-            if response.status_code in {401, 403} - set(also):
-                raise MachineError(
-                    f"{url} was refused", status, "check this index's credentials in your uv or pip settings"
-                )
             if response.is_error and response.status_code not in also:
-                raise (NotFoundError if response.status_code == 404 else MachineError)(f"can't get {url}", status)
+                raise _error_for(url, response)
             yield response
 
     def retrying(self, what: str, action: Callable[[], T], attempts: int = ATTEMPTS, verb: str = "download") -> T:
-        for attempt in range(attempts):
+        """Return what an action returns, calling it again after a network error or a TransientError.
+
+        If the last attempt fails too, this raises a MachineError that says "can't <verb> <what>".
+        """
+        for attempt in range(1, attempts + 1):
             try:
                 return action()
             except (httpx.RequestError, TransientError) as error:
-                if attempt == attempts - 1 or self.stopped.is_set():
-                    why = f"{str(error) or type(error).__name__} (tried {attempt + 1} times)"
+                if attempt == attempts or self.stopped.is_set():
+                    why = f"{str(error) or type(error).__name__} (tried {attempt} times)"
                     raise MachineError(f"can't {verb} {what}", why, "check the network, then run again") from error
-                time.sleep(min(LONGEST_PAUSE, max(getattr(error, "pause", 0), FIRST_PAUSE * 2**attempt)))
+                time.sleep(_pause_after(attempt, error))
         raise AssertionError("attempts must be positive")
 
-    def get(
-        self, url: str, headers: Mapping[str, str] | None = None, also: Collection[int] = (), attempts: int = ATTEMPTS
-    ) -> httpx.Response:
-        def once() -> httpx.Response:
-            with self.stream(url, headers, also) as response:
-                response.read()
-                return response
+    def _login_for(self, url: httpx.URL) -> Login | None:
+        """Return the login that was remembered for an address's host, or else the one in the user's netrc file."""
+        if login := self._logins.get((url.scheme, url.netloc)):
+            return login
+        with contextlib.suppress(OSError, netrc.NetrcParseError):
+            if entry := netrc.netrc(os.environ.get("NETRC")).hosts.get(url.host):
+                user, _account, password = entry
+                return user, password or ""
+        return None
 
-        return self.retrying(url, once, attempts)
+
+def path_of_file_url(url: str) -> Path:
+    """Return the path on this machine that a `file:` address stands for."""
+    return Path(url2pathname(urlsplit(url).path))
+
+
+def raise_if_transient(response: httpx.Response) -> None:
+    """Raise TransientError if a response's status says that a later request may succeed."""
+    if response.status_code in _TRANSIENT_STATUSES:
+        retry_after = response.headers.get("Retry-After", "")
+        pause = float(retry_after) if retry_after.isdigit() else 0
+        raise TransientError(_describe_status(response), pause)
+
+
+def _error_for(url: str, response: httpx.Response) -> MachineError:
+    """Return the error to raise for a status that another try would not change."""
+    why = _describe_status(response)
+    if response.status_code in REFUSED_STATUSES:
+        return MachineError(f"{url} was refused", why, "check this index's credentials in your uv or pip settings")
+    if response.status_code == codes.NOT_FOUND:
+        return NotFoundError(f"can't get {url}", why)
+    return MachineError(f"can't get {url}", why)
+
+
+def _describe_status(response: httpx.Response) -> str:
+    return f"the server answered {response.status_code} {response.reason_phrase}"
+
+
+def _pause_after(attempt: int, error: Exception) -> float:
+    """Return how many seconds to wait after a failed attempt. The first attempt is number 1."""
+    backoff: float = FIRST_PAUSE * 2 ** (attempt - 1)
+    asked_by_server = error.pause if isinstance(error, TransientError) else 0
+    return min(LONGEST_PAUSE, max(asked_by_server, backoff))
+
+
+def _ssl_context() -> ssl.SSLContext:
+    """Return a context that trusts the system's authorities and certifi's.
+
+    If SSL_CERT_FILE or SSL_CERT_DIR names authorities, it trusts those instead.
+    """
+    context = httpx.create_ssl_context()
+    if not (os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")):
+        context.load_default_certs()
+    return context

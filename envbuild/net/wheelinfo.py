@@ -1,14 +1,16 @@
-"""A wheel's metadata and file list, read through range requests instead of a download."""
+"""Reads what a wheel requires and which files it has. A remote wheel is read by range requests, not downloaded."""
 
 from __future__ import annotations
 
-import email.parser
 import io
 import zipfile
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+
+from httpx import codes
+from packaging.metadata import parse_email
 
 from envbuild.net.http import Http, TransientError
 from envbuild.util.files import MOST_IN_MEMORY, MOST_UNPACKED, human_size
@@ -16,7 +18,8 @@ from envbuild.util.files import MOST_IN_MEMORY, MOST_UNPACKED, human_size
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError)
+UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError)  # what reading a damaged wheel may raise
+_READ_AHEAD = 64 * 1024  # in bytes; it spares a request for each of zipfile's small reads
 
 
 class NoRangesError(Exception):
@@ -25,28 +28,76 @@ class NoRangesError(Exception):
 
 @dataclass(frozen=True)
 class WheelInfo:
+    """What locking needs to know of a wheel. The download cache stores these fields as JSON."""
+
     size: int
-    requires: list[str]
-    files: dict[str, list[int]]  # path -> [CRC-32, size]
+    requires: list[str]  # its Requires-Dist lines
+    files: dict[str, list[int]]  # the CRC-32 and the size of each file, by its path
+
+
+def read_remote(http: Http, url: str, size: int | None) -> WheelInfo:
+    """Read a wheel on a server, whose size may be unknown. Raises NoRangesError if it would have to be downloaded."""
+    remote = _RemoteFile(http, url, size)
+    with zipfile.ZipFile(io.BufferedReader(remote, _READ_AHEAD)) as archive:
+        return _read_info(archive, remote.size)
+
+
+def read_local(path: Path) -> WheelInfo:
+    """Read a wheel on this machine."""
+    with zipfile.ZipFile(path) as archive:
+        return _read_info(archive, path.stat().st_size)
+
+
+def check_sizes(archive: zipfile.ZipFile) -> None:
+    """Raise BadZipFile if a wheel unpacks to too much, or has a metadata file that is too large to hold in memory.
+
+    This goes by the sizes that the wheel declares, which is enough because no reader goes past those.
+    """
+    members = archive.infolist()
+    total = sum(member.file_size for member in members)
+    if total > MOST_UNPACKED:
+        raise zipfile.BadZipFile(f"it unpacks to {human_size(total)}, and the limit is {human_size(MOST_UNPACKED)}")
+    for member in members:
+        top_folder = member.filename.split("/")[0]
+        if top_folder.endswith(".dist-info") and member.file_size > MOST_IN_MEMORY:
+            raise zipfile.BadZipFile(f"{member.filename} is over the limit of {human_size(MOST_IN_MEMORY)}")
+
+
+def _read_info(archive: zipfile.ZipFile, size: int) -> WheelInfo:
+    metadata_path = _find_metadata(archive)
+    check_sizes(archive)
+    # Given bytes, parse_email would set all the requirements aside if one of them were not UTF-8.
+    metadata, _unparsed = parse_email(archive.read(metadata_path).decode(errors="replace"))
+    # A long requirement may be folded over several lines.
+    requires = [" ".join(requirement.split()) for requirement in metadata.get("requires_dist", [])]
+    members = [member for member in archive.infolist() if not member.is_dir()]
+    files = {member.filename: [member.CRC, member.file_size] for member in members}
+    return WheelInfo(size=size, requires=requires, files=files)
+
+
+def _find_metadata(archive: zipfile.ZipFile) -> str:
+    """Return the path of the wheel's own METADATA. Those further down belong to packages that it has vendored."""
+    for path in archive.namelist():
+        if path.endswith(".dist-info/METADATA") and path.count("/") == 1:
+            return path
+    raise zipfile.BadZipFile("it has no METADATA")
+
+
+class _Range(NamedTuple):
+    """A server's answer to a range request."""
+
+    content: bytes
+    file_size: int
 
 
 class _RemoteFile(io.RawIOBase):
+    """A file on a server that zipfile can seek in. Each read is one range request."""
+
     def __init__(self, http: Http, url: str, size: int | None) -> None:
-        self.http, self.url, self.position = http, url, 0
-        self.size = size or self._request(0, 0)[1]
-
-    def _request(self, first: int, last: int) -> tuple[bytes, int]:
-        def once() -> tuple[bytes, int]:
-            headers = {"Range": f"bytes={first}-{last}", "Accept-Encoding": "identity"}
-            with self.http.stream(self.url, headers) as response:
-                total = response.headers.get("Content-Range", "").rpartition("/")[2]
-                if response.status_code != 206 or not total.isdigit():
-                    raise NoRangesError(self.url)
-                if len(response.read()) != last - first + 1:
-                    raise TransientError("the server sent another range than was asked for")
-                return response.content, int(total)
-
-        return self.http.retrying(self.url, once)
+        self._http = http
+        self._url = url
+        self._position = 0
+        self.size = size or self._get_range(start=0, length=1).file_size
 
     def readable(self) -> bool:
         return True
@@ -55,44 +106,31 @@ class _RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self.position = max(0, (0, self.position, self.size)[whence] + offset)
-        return self.position
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self.size}
+        self._position = max(0, origins[whence] + offset)
+        return self._position
 
     def readinto(self, buffer: WriteableBuffer) -> int:
         view = memoryview(buffer)
-        count = max(0, min(len(view), self.size - self.position))
-        if count:
-            view[:count] = self._request(self.position, self.position + count - 1)[0]
-        self.position += count
-        return count
+        length = min(len(view), self.size - self._position)
+        if length <= 0:
+            return 0
+        view[:length] = self._get_range(self._position, length).content
+        self._position += length
+        return length
 
+    def _get_range(self, start: int, length: int) -> _Range:
+        """Download a part of the file, with retries."""
+        headers = {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
 
-def read_remote(http: Http, url: str, size: int | None) -> WheelInfo:
-    remote = _RemoteFile(http, url, size)
-    with zipfile.ZipFile(io.BufferedReader(remote, 1 << 16)) as archive:
-        return _read(archive, remote.size)
+        def get_once() -> _Range:
+            with self._http.stream(self._url, headers) as response:
+                file_size = response.headers.get("Content-Range", "").split("/")[-1]  # as in "bytes 0-99/1234"
+                if response.status_code != codes.PARTIAL_CONTENT or not file_size.isdigit():
+                    raise NoRangesError(self._url)
+                content = response.read()
+                if len(content) != length:
+                    raise TransientError("the server sent another range than was asked for")
+                return _Range(content, int(file_size))
 
-
-def read_local(path: Path) -> WheelInfo:
-    with zipfile.ZipFile(path) as archive:
-        return _read(archive, path.stat().st_size)
-
-
-def check_sizes(archive: zipfile.ZipFile) -> None:
-    """By the sizes that it declares. No reader goes past those."""
-    members = archive.infolist()
-    if (total := sum(member.file_size for member in members)) > MOST_UNPACKED:
-        raise zipfile.BadZipFile(f"it unpacks to {human_size(total)}, and the limit is {human_size(MOST_UNPACKED)}")
-    for member in members:
-        if member.filename.partition("/")[0].endswith(".dist-info") and member.file_size > MOST_IN_MEMORY:
-            raise zipfile.BadZipFile(f"{member.filename} is over the limit of {human_size(MOST_IN_MEMORY)}")
-
-
-def _read(archive: zipfile.ZipFile, size: int) -> WheelInfo:
-    names = [name for name in archive.namelist() if name.endswith(".dist-info/METADATA") and name.count("/") == 1]
-    if not names:
-        raise zipfile.BadZipFile("it has no METADATA")
-    check_sizes(archive)
-    headers = email.parser.Parser().parsestr(archive.read(names[0]).decode(errors="replace"), headersonly=True)
-    files = {item.filename: [item.CRC, item.file_size] for item in archive.infolist() if not item.is_dir()}
-    return WheelInfo(size, [" ".join(line.split()) for line in headers.get_all("Requires-Dist", [])], files)
+        return self._http.retrying(self._url, get_once)

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 from filelock import FileLock
+from httpx import codes
 
 from envbuild.errors import MachineError
 from envbuild.lock.file import LockedFile
-from envbuild.net.http import ATTEMPTS, Http, TransientError
+from envbuild.net.http import ATTEMPTS, Http, TransientError, path_of_file_url
 from envbuild.net.uv import Wheel
 from envbuild.net.wheelinfo import NoRangesError, WheelInfo, read_local, read_remote
 from envbuild.util.cache import cache_dir
@@ -22,18 +22,28 @@ from envbuild.util.progress import Advance
 
 
 class Store:
+    """The cache of downloaded files, which several envbuild processes may use at once.
+
+    `offline` is for the callers, who check it before they ask for a download.
+    """
+
     def __init__(self, http: Http, offline: bool = False) -> None:
-        self.http, self.offline = http, offline
+        self.http = http
+        self.offline = offline
         self.root = cache_dir()
-        self.urls: dict[str, str] = {}  # where files were seen while locking, by sha256
+        self.urls: dict[str, str] = {}  # where files have been seen on their indexes, by sha256
         self._verified: set[str] = set()
 
     @staticmethod
     def path(sha256: str) -> Path:
+        """Return a file's place in the cache, whether or not it is there."""
         return cache_dir() / "files" / sha256
 
     def has(self, sha256: str) -> bool:
-        """Reads the file once in a run, so that a damaged entry is fetched again and never built in."""
+        """Tell whether the cache has a sound copy of a file.
+
+        The first call hashes the file and deletes it if it is damaged, so that it is fetched again and never built in.
+        """
         path = self.path(sha256)
         if sha256 not in self._verified and path.exists():
             if sha256_file(path) == sha256:
@@ -43,91 +53,129 @@ class Store:
         return sha256 in self._verified and path.exists()
 
     def drop(self, sha256: str) -> None:
+        """Delete a file from the cache."""
         self._verified.discard(sha256)
         self.path(sha256).unlink(missing_ok=True)
 
     def fetch(
         self, url: str, sha256: str | None, advance: Advance = lambda count: None, attempts: int = ATTEMPTS
     ) -> Path:
+        """Return a file's path in the cache, downloading it if need be. Without a hash it is always downloaded.
+
+        `advance` is called with each count of bytes that arrive.
+        """
         partial = self.root / "partial" / (sha256 or fingerprint(url))
         partial.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{partial}.lock"):
-            if not (sha256 and self.has(sha256)):
-                if sha256 is None:
-                    partial.unlink(missing_ok=True)  # with no hash to check, an old part can't be trusted
-                download = _Download(self.http, url, partial, sha256, advance)
-                sha256 = self.http.retrying(url, download.attempt, attempts)
-                self.path(sha256).parent.mkdir(exist_ok=True)
-                partial.replace(self.path(sha256))
-                self._verified.add(sha256)
-        return self.path(sha256)
+            if sha256 and self.has(sha256):
+                return self.path(sha256)
+            if sha256 is None:
+                partial.unlink(missing_ok=True)  # with no hash to check, an old part can't be trusted
+            download = _Download(self.http, url, partial, sha256, advance)
+            sha256 = self.http.retrying(url, download.attempt, attempts)
+            path = self.path(sha256)
+            path.parent.mkdir(exist_ok=True)
+            partial.replace(path)
+            self._verified.add(sha256)
+            return path
 
     def inspect(self, wheel: Wheel) -> tuple[LockedFile, WheelInfo]:
-        """Downloads the wheel only if its index gives no hash, or no way to read a part of it."""
+        """Return a wheel's entry for the lock, and what the wheel requires and contains.
+
+        The wheel is downloaded only if its index gives no hash, or no way to read a part of it.
+        """
         sha256 = wheel.sha256 or self.fetch(wheel.url, None).name
         self.urls[sha256] = wheel.url
+        info = self._cached_info(wheel, sha256)
+        file = LockedFile(
+            filename=wheel.filename,
+            name=wheel.name,
+            version=wheel.version,
+            index=wheel.index,
+            size=info.size,
+            sha256=sha256,
+            unpacked=sum(size for _crc, size in info.files.values()),
+        )
+        return file, info
+
+    def _cached_info(self, wheel: Wheel, sha256: str) -> WheelInfo:
+        """Return what a wheel requires and contains, from the cache if it has been read before."""
         record = self.root / "wheel-info" / f"{sha256}.json"
         try:
-            info = WheelInfo(**read_record(record))
-        except TypeError:
-            info = self._read(wheel, sha256)
+            return WheelInfo(**read_record(record))
+        except TypeError:  # the record is missing, damaged or has other fields
+            info = self._read_info(wheel, sha256)
             write_record(record, asdict(info))
-        unpacked = sum(size for _, size in info.files.values())
-        names = {"filename": wheel.filename, "name": wheel.name, "version": wheel.version, "index": wheel.index}
-        return LockedFile(**names, size=info.size, sha256=sha256, unpacked=unpacked), info
+            return info
 
-    def _read(self, wheel: Wheel, sha256: str) -> WheelInfo:
-        if not wheel.url.startswith("file:") and not self.path(sha256).exists():
-            try:
+    def _read_info(self, wheel: Wheel, sha256: str) -> WheelInfo:
+        is_on_disk = wheel.url.startswith("file:") or self.path(sha256).exists()
+        if not is_on_disk:
+            with contextlib.suppress(NoRangesError):
                 return read_remote(self.http, wheel.url, wheel.size)
-            except NoRangesError:
-                pass
         return read_local(self.fetch(wheel.url, sha256))
 
 
 class _Download:
-    """Each attempt carries on from the bytes that the last one left."""
+    """The download of one file to the path `partial`. Each attempt carries on from the bytes that the last one left."""
 
     def __init__(self, http: Http, url: str, partial: Path, sha256: str | None, advance: Advance) -> None:
-        self.http, self.url, self.partial, self.sha256, self.advance = http, url, partial, sha256, advance
-        self.reported = 0
+        self._http = http
+        self._url = url
+        self._partial = partial
+        self._expected_sha256 = sha256
+        self._advance = advance
+        self._bytes_reported = 0
 
     def attempt(self) -> str:
-        digest, size = hashlib.sha256(), 0
-        self.partial.touch()
-        for block in chunks(self.partial):
+        """Complete the file and return its sha256. One with the wrong hash is deleted, and raises TransientError."""
+        digest = hashlib.sha256()
+        size = 0
+        self._partial.touch()
+        for block in chunks(self._partial):
             digest.update(block)
             size += len(block)
-        if digest.hexdigest() == self.sha256:
-            return self.sha256
-        with self.partial.open("r+b") as out:
-            for offset, block in self._blocks(size):
-                if self.http.stopped.is_set():
+        if digest.hexdigest() == self._expected_sha256:
+            return digest.hexdigest()
+
+        with self._partial.open("r+b") as out:
+            for offset, block in self._blocks_from(size):
+                if self._http.stopped.is_set():
                     raise MachineError("the download was stopped")
-                if offset != size:
-                    digest, size = hashlib.sha256(), 0
+                if offset != size:  # the file is being sent from its start
+                    digest = hashlib.sha256()
+                    size = 0
                     out.truncate(0)
                 out.seek(size)
                 out.write(block)
                 digest.update(block)
                 size += len(block)
-                self.advance(max(0, size - self.reported))
-                self.reported = max(size, self.reported)
-        if self.sha256 and digest.hexdigest() != self.sha256:
-            self.partial.unlink()
-            raise TransientError(f"its sha256 is {digest.hexdigest()}, not the expected {self.sha256}")
-        return digest.hexdigest()
+                self._report_progress(size)
 
-    def _blocks(self, have: int) -> Iterator[tuple[int, bytes]]:
-        if self.url.startswith("file:"):
-            source = Path(url2pathname(urlsplit(self.url).path))
-            yield from ((place * CHUNK, block) for place, block in enumerate(chunks(source)))
+        sha256 = digest.hexdigest()
+        if self._expected_sha256 and sha256 != self._expected_sha256:
+            self._partial.unlink()
+            raise TransientError(f"its sha256 is {sha256}, not the expected {self._expected_sha256}")
+        return sha256
+
+    def _report_progress(self, size: int) -> None:
+        """Report that the file has grown to this size. Bytes that arrive a second time are not counted again."""
+        self._advance(max(0, size - self._bytes_reported))
+        self._bytes_reported = max(size, self._bytes_reported)
+
+    def _blocks_from(self, start: int) -> Iterator[tuple[int, bytes]]:
+        """Yield each block of the file with its offset. They begin at `start` if the server allows that, else at 0."""
+        if self._url.startswith("file:"):
+            for number, block in enumerate(chunks(path_of_file_url(self._url))):
+                yield number * CHUNK, block
             return
-        headers = {"Accept-Encoding": "identity", **({"Range": f"bytes={have}-"} if have else {})}
-        with self.http.stream(self.url, headers, also=[416]) as response:
-            if response.status_code == 416:  # the part on disk is as long as the file, yet has the wrong hash
-                return
-            offset = have if response.status_code == 206 else 0
+        headers = {"Accept-Encoding": "identity"}
+        if start:
+            headers["Range"] = f"bytes={start}-"
+        with self._http.stream(self._url, headers, also=[codes.REQUESTED_RANGE_NOT_SATISFIABLE]) as response:
+            if response.status_code == codes.REQUESTED_RANGE_NOT_SATISFIABLE:
+                return  # the part on disk is as long as the file, yet has the wrong hash
+            offset = start if response.status_code == codes.PARTIAL_CONTENT else 0
             for block in response.iter_raw():
                 yield offset, block
                 offset += len(block)
