@@ -107,7 +107,7 @@ def list_wheels(
 ) -> dict[Version, list[ListedWheel]]:
     """Return a project's wheels for CPython on this platform by their release, the oldest release first.
 
-    Pre-releases and local versions are left out.
+    Pre-releases and local versions are left out. A wheel with several ABI tags is listed once for each.
     """
     releases: dict[Version, list[ListedWheel]] = {}
     for link in _project_links(http, index_url, project):
@@ -115,14 +115,14 @@ def list_wheels(
             _name, version, _build, tags = parse_wheel_filename(link.filename)
         except InvalidWheelFilename:
             continue
-        if version.is_prerelease or version.local:
-            continue
-        abi = next(iter(tags)).abi
-        python = _python_of_abi(abi)
         glibc = _oldest_glibc(tags, platform)
-        if glibc and (python or abi in _ABIS_FOR_ANY_PYTHON):
-            wheel = ListedWheel(url=link.url, size=link.size, yanked=link.yanked, python=python, glibc=glibc)
-            releases.setdefault(version, []).append(wheel)
+        if glibc is None or version.is_prerelease or version.local:
+            continue
+        for abi in sorted({tag.abi for tag in tags}):
+            python = _python_of_abi(abi)
+            if python or abi in _ABIS_FOR_ANY_PYTHON:
+                wheel = ListedWheel(url=link.url, size=link.size, yanked=link.yanked, python=python, glibc=glibc)
+                releases.setdefault(version, []).append(wheel)
     return dict(sorted(releases.items()))
 
 
