@@ -11,8 +11,6 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 
-from packaging.utils import canonicalize_name
-
 from envbuild.catalog.model import CONDA
 from envbuild.catalog.nvidia import applicable
 from envbuild.lock.file import Lock, LockedCell, LockedFile, python_of
@@ -46,7 +44,7 @@ class CondaEnvironment:
         if not self.asked:
             return {}
         files = [file for file in self.files if _PYTHON_BUILD_STRING.search(file.filename)]
-        return {canonicalize_name(file.name): file.version for file in files}
+        return {file.normalized_name: file.version for file in files}
 
 
 class CondaResolver:
@@ -84,7 +82,7 @@ class CondaResolver:
             python_of(files)[: len(wanted)] == wanted
             and ver(locked.glibc) <= glibc_of(cell)
             and not locked.conda
-            and not any(file.name in self._update for file in files)
+            and not any(file.normalized_name in self._update for file in files)
         )
 
     def _python_files(self, locked: LockedCell) -> list[LockedFile]:
@@ -140,7 +138,7 @@ class CondaResolver:
         self, question: conda.CondaQuestion, old_files: Sequence[LockedFile], description: str
     ) -> list[LockedFile]:
         """Solve a question, preferring the old files. The description says in a rejection what was asked for."""
-        preferred = [conda_package(file) for file in old_files if file.name not in self._update]
+        preferred = [conda_package(file) for file in old_files if file.normalized_name not in self._update]
         try:
             packages = conda.solve(question, preferred)
         except conda.UnsolvableError as error:

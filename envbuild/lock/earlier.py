@@ -57,7 +57,7 @@ class EarlierPins:
         """Forget the pins that would undo an update of these packages. The name "base" stands for the bases."""
         for earlier in self._locks:
             for cell_id in list(earlier.cells):
-                if any(file.name in updated for file in earlier.files_of(cell_id)):
+                if any(file.normalized_name in updated for file in earlier.files_of(cell_id)):
                     del earlier.cells[cell_id]
             if "base" in updated:
                 earlier.bases = {}

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from packaging.utils import canonicalize_name
 from pydantic import BaseModel, Field, StringConstraints, model_validator
 
 from envbuild.util.documents import read_document
@@ -39,6 +40,11 @@ class LockedFile(BaseModel, frozen=True):
     sha256: Sha256
     unpacked: int | None = None  # the total size of a wheel's files
     subdir: Word | None = None  # a conda package's folder on the channel, such as "noarch"
+
+    @property
+    def normalized_name(self) -> str:
+        """The name to compare with one that the user has typed. A conda package's own may have "_" or "." in it."""
+        return canonicalize_name(self.name)
 
     @property
     def is_wheel(self) -> bool:

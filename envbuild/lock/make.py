@@ -132,7 +132,7 @@ class Locker:
         """Tell whether a cell is new, stale or retried, or has a package that is being updated."""
         if cell.id in self._retried or not is_current(self._old, cell, self._project):
             return True
-        return any(file.name in self._update for file in self._old.files_of(cell.id))
+        return any(file.normalized_name in self._update for file in self._old.files_of(cell.id))
 
     def _resolve(self, lock: Lock, cells: Sequence[Cell]) -> dict[str, _ResolvedCell]:
         """Return the packages of each cell that resolves, by its id.

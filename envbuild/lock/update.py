@@ -136,7 +136,7 @@ def _restore_and_resolve(
 
 def _require_known_packages(lock: Lock, names: Collection[str]) -> None:
     """Raise if the user wants a package updated that the lock doesn't have."""
-    known = {"base", "python", *(file.name for file in lock.files.values())}
+    known = {"base", "python", *(file.normalized_name for file in lock.files.values())}
     for name in names:
         if canonicalize_name(name) not in known:
             raise InputError(f"the lock has no package {name!r}{did_you_mean(name, known)}")

@@ -44,6 +44,20 @@ def test_a_lock_is_obeyed_until_it_is_updated(envbuild, index):
     assert "did you mean 'pillow'" in envbuild("lock", "--update", "pilow", code=2).err
 
 
+def test_a_conda_package_with_an_underscore_can_be_updated_by_name(envbuild, monkeypatch):
+    solve_python = conda.solve_python
+
+    def offer_abi(number):
+        abi = conda.CondaPackage(f"python_abi-{number}-0.conda", "python_abi", number, 1, number * 64, "noarch")
+        monkeypatch.setattr(conda, "solve_python", lambda *asked: [*solve_python(*asked), abi])
+
+    matrix()
+    offer_abi("1")
+    envbuild("lock")
+    offer_abi("2")
+    assert envbuild("lock", "--update", "python_abi", "--json").json["changes"] == ["python_abi: 1 -> 2"]
+
+
 def test_locked_fails_on_a_missing_or_stale_lock_and_leaves_it(envbuild):
     matrix()
     assert "missing" in envbuild("lock", "--locked", code=1).err
