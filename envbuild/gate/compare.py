@@ -41,14 +41,11 @@ class GateRules:
     def judge(
         self, row: CellResult, baseline: CellResult | None, target: StoredTarget | None, lost: Sequence[str] = ()
     ) -> GateFinding:
-        """Judge a candidate on one target. `lost` names packages that the matrix's cell has and the candidate lacks."""
+        """Judge a candidate on one target. `lost` names what the matrix's cell has and the candidate lacks."""
         word, detail = self._judge(row, baseline, target)
         failed = {check.name for run in _runs_for(row, target) for check in run.failures}
         if row.status == "rejected":
             failed = {BUILD}
-        elif lost and word == "pass":
-            word, failed = "regression", {BUILD}
-            detail = f"it is built without {', '.join(lost)}, as no [[override]] gives that to this release"
         measured = word == "regression" and not failed
         if word in ("regression", "failed") and (waiver := self._waiver(row, failed or {"cifar10"})):
             # What the waiver doesn't name is judged as if its checks had passed. A failed build leaves nothing.
@@ -59,6 +56,14 @@ class GateRules:
                 word, detail, measured = "waived", f"{waiver.reason} (until {waiver.until}): {detail}", False
             else:
                 (word, detail), measured = rest, rest[0] == "regression"
+        if lost and word in _COMPARED:  # a waiver of some check doesn't cover a loss
+            word = "regression"
+            detail = f"it is built without {', '.join(lost)}, as no [[override]] gives that to this release"
+            waiver = self._waiver(row, {BUILD})
+            if waiver and waiver.until < self.today:
+                detail += f" (its waiver ended on {waiver.until})"
+            elif waiver:
+                word, detail = "waived", f"{waiver.reason} (until {waiver.until}): {detail}"
         names = baseline.id if baseline else None, target.name if target else None
         return GateFinding(row.id, *names, word, detail, measured)
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from envbuild.catalog.nvidia import applicable
 from envbuild.config.project import Project
 from envbuild.gate.baseline import Baseline
 from envbuild.gate.candidates import Candidate, adoption, single
 from envbuild.gate.compare import GateRules, exit_code
+from envbuild.gate.losses import find_losses
 from envbuild.pipeline.main_job import build_matrix
 from envbuild.pipeline.options import BuildOptions
 from envbuild.pipeline.reuse import shard_fingerprint
@@ -132,7 +132,9 @@ class Gate:
     def _findings(self, pair: _Pair) -> list[GateFinding]:
         result = self.results[pair.cell.id]
         targets = [StoredTarget.of(target) if target else None for target in self._targets_of(pair)]
-        return [self.rules.judge(result, pair.baseline, target, _lost_packages(pair, result)) for target in targets]
+        locked = result.lock.files if result.lock else ()
+        lost = find_losses(self.selection.project.context.overrides, pair.origin, pair.cell, locked)
+        return [self.rules.judge(result, pair.baseline, target, lost) for target in targets]
 
     def _reports(
         self, candidates: Sequence[Candidate], pairs: Sequence[_Pair], gaps: Sequence[str]
@@ -157,14 +159,3 @@ class Gate:
             return CandidateReport(str(candidate), findings)
         change = adoption(self.selection.project, candidate, passed, self.selection.cells)
         return CandidateReport(str(candidate), findings, change)
-
-
-def _lost_packages(pair: _Pair, row: CellResult) -> list[str]:
-    """Name what an override gives to the matrix's cell and not to the candidate, unless that gets others instead."""
-    if pair.cell.reasons or row.lock is None:
-        return []
-    before, after = (
-        {requirement.name for requirement in applicable(cell.chosen.image.packages, cell.chosen.python)}
-        for cell in (pair.origin, pair.cell)
-    )
-    return [] if after - before else sorted(before - after - {file.name for file in row.lock.files})

@@ -131,8 +131,9 @@ def test_the_gate_holds_a_candidate_to_the_matrixs_checks_and_keeps_its_baseline
     [
         ('packages = ["numpy<2"]', "numpy"),
         ('[[override]]\nframework = "plain 1.26"\npackages = ["six"]', "built without six"),
+        ('[[override]]\nframework = "plain 1.26"\nstep = {run = "true"}', "built without the build step `true`"),
     ],
-    ids=["unresolved", "lost"],
+    ids=["unresolved", "lost", "lost-step"],
 )
 def test_the_gate_is_red_for_a_new_release_that_goes_without_a_package(build, gate, monkeypatch, more, words):
     monkeypatch.setattr(learn.Learner, "learn", lambda learner: learner.known)
