@@ -1,1 +1,1 @@
-"""Trying other releases than the matrix has: the gate for new ones, and the search for the first bad one."""
+"""Tries releases that the matrix doesn't have: the gate for new ones, and the search for the first bad one."""

@@ -1,194 +1,234 @@
-"""The gate's word on one cell and target, from the candidate's evidence and the baseline's. No I/O."""
+"""Decides the gate's verdict on one cell and target, from the candidate's runs and the baseline's. It does no I/O."""
 
 from __future__ import annotations
 
 import datetime
-import math
-from collections.abc import Collection, Iterator, Sequence
+import itertools
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from packaging.version import Version
 
 from envbuild.catalog.checks import BUILD
 from envbuild.config.gate import GateSettings, Waiver
 from envbuild.errors import MACHINE, NEGATIVE
+from envbuild.gate.training import comparable_trainings, declines, trainings, why_not_comparable
 from envbuild.results.cell import CellResult, Level, StoredTarget, reaches
-from envbuild.results.gate import GateFinding, Word
-from envbuild.results.run import Run
+from envbuild.results.gate import GateFinding, Verdict
+from envbuild.results.run import Check, Run
 from envbuild.solver.selector import MACHINE_AXES
 
-_COMPARED = ("pass", "waived")
+_GREEN = ("pass", "waived")
 _RED = ("regression", "failed", "no-evidence")
-NOISE = 3  # standard errors of the difference between two held-out accuracies
 
 
 def exit_code(findings: Sequence[GateFinding], may_be_empty: bool) -> int:
-    words = {finding.verdict for finding in findings}
-    if words.intersection(_RED):
+    """Return a gate's exit code. Unless it `may_be_empty`, a gate is green only if something passed or was waived."""
+    verdicts = {finding.verdict for finding in findings}
+    if verdicts.intersection(_RED):
         return NEGATIVE
-    if "error" in words:
+    if "error" in verdicts:
         return MACHINE
-    return 0 if may_be_empty or words.intersection(_COMPARED) else NEGATIVE
+    return 0 if may_be_empty or verdicts.intersection(_GREEN) else NEGATIVE
+
+
+class _Ruling(NamedTuple):
+    """A verdict with its explanation."""
+
+    verdict: Verdict
+    detail: str = ""
+    measured: bool = False  # it rests on an accuracy or a step time, which a rerun has to confirm
 
 
 @dataclass(frozen=True)
 class GateRules:
+    """What a gate judges by: the level of evidence that it asks for, the [gate] table, and the date for waivers."""
+
     level: Level
     settings: GateSettings
     today: datetime.date
 
     def judge(
-        self, row: CellResult, baseline: CellResult | None, target: StoredTarget | None, lost: Sequence[str] = ()
+        self, result: CellResult, baseline: CellResult | None, target: StoredTarget | None, lost: Sequence[str] = ()
     ) -> GateFinding:
         """Judge a candidate on one target. `lost` names what the matrix's cell has and the candidate lacks."""
-        word, detail = self._judge(row, baseline, target)
-        failed = {check.name for run in _runs_for(row, target) for check in run.failures}
-        if row.status == "rejected":
+        ruling = self._judge_evidence(result, baseline, target)
+        if ruling.verdict in ("regression", "failed"):
+            ruling = self._apply_waivers(ruling, result, baseline, target)
+        if lost and ruling.verdict in _GREEN:  # a waiver of some check doesn't cover a loss
+            ruling = self._judge_losses(result, lost)
+        return GateFinding(
+            cell=result.id,
+            baseline=baseline.id if baseline else None,
+            target=target.name if target else None,
+            verdict=ruling.verdict,
+            detail=ruling.detail,
+            measured=ruling.measured,
+        )
+
+    def _judge_evidence(
+        self, result: CellResult, baseline: CellResult | None, target: StoredTarget | None, waived: Collection[str] = ()
+    ) -> _Ruling:
+        """Judge a candidate by its runs, without looking for waivers. The `waived` trainings need no comparison."""
+        if result.status == "rejected":
+            return _judge_rejection(result, baseline)
+        if why := _why_unserved(result, target):
+            return _Ruling("drops-target", why)
+        baseline_runs = _runs_for(baseline, target) if baseline else []
+        baseline_failed = any(run.status == "failed" for run in baseline_runs)
+        if failures := _failures(result, target):
+            baseline_passed = not baseline_failed and any(reaches(run.status, "verified") for run in baseline_runs)
+            return _Ruling("regression" if baseline_passed else "failed", f"{failures[0].name}: {failures[0].detail}")
+        if error := next((run.error for run in _runs_for(result, target) if run.error), None):
+            return _Ruling("error", error)
+
+        on_target = f" on {target.name}" if target and self.level == "certified" else ""
+        passes = result.passes(self.level, target)
+        if not passes:
+            return _Ruling("no-evidence", f"the candidate has no {self.level} run{on_target}")
+        if baseline and _why_unserved(baseline, target):
+            return _Ruling("pass", "the baseline doesn't serve this target")
+        baseline_passes = baseline.passes(self.level, target) if baseline else []
+        if not baseline_passes and not baseline_failed:
+            return _Ruling("no-evidence", f"the baseline has no {self.level} run{on_target} to compare with")
+        return self._judge_training(baseline_passes, passes, baseline_failed, waived)
+
+    def _judge_training(
+        self, baseline_passes: Sequence[Run], passes: Sequence[Run], baseline_failed: bool, waived: Collection[str]
+    ) -> _Ruling:
+        """Compare the accuracy and speed of each of the candidate's passes with each of the baseline's."""
+        compared = set()
+        for old, new in itertools.product(baseline_passes, passes):
+            for name in comparable_trainings(old, new):
+                compared.add(name)
+                if decline := next(declines(old, new, name, self.settings.slowdown), None):
+                    return _Ruling("regression", decline, measured=True)
+        if baseline_failed:
+            return _Ruling("pass", "the baseline failed")
+        trained = {name for run in (*baseline_passes, *passes) for name in trainings(run)}
+        if uncompared := sorted(trained - compared - set(waived)):
+            return _Ruling("no-evidence", why_not_comparable(uncompared[0], baseline_passes, passes))
+        return _Ruling("pass")
+
+    def _apply_waivers(
+        self, ruling: _Ruling, result: CellResult, baseline: CellResult | None, target: StoredTarget | None
+    ) -> _Ruling:
+        """Return what becomes of a regression or a failure under the waivers. A waiver hides only what it names."""
+        failed = {check.name for check in _failures(result, target)}
+        if result.status == "rejected":
             failed = {BUILD}
-        measured = word == "regression" and not failed
-        if word in ("regression", "failed") and (waiver := self._waiver(row, failed or {"cifar10"})):
-            # What the waiver doesn't name is judged as if its checks had passed. A failed build leaves nothing.
-            rest = self._judge(_excused(row, failed), baseline, target, failed) if failed - {BUILD} else ("pass", "")
-            if waiver.until < self.today:
-                detail += f" (its waiver ended on {waiver.until})"
-            elif rest[0] == "pass" or (rest[0] == "regression" and self._waiver(row, {*failed, "cifar10"}) == waiver):
-                word, detail, measured = "waived", f"{waiver.reason} (until {waiver.until}): {detail}", False
-            else:
-                (word, detail), measured = rest, rest[0] == "regression"
-        if lost and word in _COMPARED:  # a waiver of some check doesn't cover a loss
-            word = "regression"
-            detail = f"it is built without {', '.join(lost)}, as no [[override]] gives that to this release"
-            waiver = self._waiver(row, {BUILD})
-            if waiver and waiver.until < self.today:
-                detail += f" (its waiver ended on {waiver.until})"
-            elif waiver:
-                word, detail = "waived", f"{waiver.reason} (until {waiver.until}): {detail}"
-        names = baseline.id if baseline else None, target.name if target else None
-        return GateFinding(row.id, *names, word, detail, measured)
+        waiver = self._find_waiver(result, failed or {"cifar10"})  # accuracy and step time belong to cifar10
+        if waiver is None:
+            return ruling
+        if waiver.until < self.today:
+            return _with_ended_waiver(ruling, waiver)
+        if failed <= {BUILD}:  # a failed build leaves nothing else to judge, and the figures are judged last
+            return _waived(ruling, waiver)
+        # What the waiver doesn't name is judged as if the checks that it names had passed.
+        rest = self._judge_evidence(_as_if_passed(result, failed), baseline, target, failed)
+        covers_figures = self._find_waiver(result, {*failed, "cifar10"}) == waiver
+        if rest.verdict == "pass" or (rest.verdict == "regression" and covers_figures):
+            return _waived(ruling, waiver)
+        return rest
 
-    def _judge(
-        self, row: CellResult, baseline: CellResult | None, target: StoredTarget | None, waived: Collection[str] = ()
-    ) -> tuple[Word, str]:
-        if row.status == "rejected":
-            return _judge_rejection(row, baseline)
-        if why := _unserved(row, target):
-            return "drops-target", why
-        before = _runs_for(baseline, target) if baseline else []
-        failed_before = any(run.status == "failed" for run in before)
-        if failures := [check for run in _runs_for(row, target) for check in run.failures]:
-            passed_before = not failed_before and any(reaches(run.status, "verified") for run in before)
-            return "regression" if passed_before else "failed", f"{failures[0].name}: {failures[0].detail}"
-        if error := next((run.error for run in _runs_for(row, target) if run.error), None):
-            return "error", error
-        where = f" on {target.name}" if target and self.level == "certified" else ""
-        if not (runs := row.passes(self.level, target)):
-            return "no-evidence", f"the candidate has no {self.level} run{where}"
-        if baseline and _unserved(baseline, target):
-            return "pass", "the baseline doesn't serve this target"
-        earlier = baseline.passes(self.level, target) if baseline else []
-        if not earlier and not failed_before:
-            return "no-evidence", f"the baseline has no {self.level} run{where} to compare with"
-        pairs = [(old, new, name) for old in earlier for new in runs for name in _comparable(old, new)]
-        if worse := [said for pair in pairs for said in self._worse(*pair)]:
-            return "regression", worse[0]
-        if failed_before:
-            return "pass", "the baseline failed"
-        trained = {name for run in (*earlier, *runs) for name in _trainings(run)}
-        if uncompared := sorted(trained - {name for _, _, name in pairs} - set(waived)):
-            return "no-evidence", _why_uncompared(uncompared[0], earlier, runs)
-        return "pass", ""
+    def _judge_losses(self, result: CellResult, lost: Sequence[str]) -> _Ruling:
+        """Judge a candidate that goes without part of the project. That is a regression, unless its build is waived."""
+        detail = f"it is built without {', '.join(lost)}, as no [[override]] gives that to this release"
+        ruling = _Ruling("regression", detail)
+        waiver = self._find_waiver(result, {BUILD})
+        if waiver is None:
+            return ruling
+        if waiver.until < self.today:
+            return _with_ended_waiver(ruling, waiver)
+        return _waived(ruling, waiver)
 
-    def _worse(self, old: Run, new: Run, name: str) -> Iterator[str]:
-        before, after = _trainings(old)[name], _trainings(new)[name]
-        whose = f"in {name.partition('/')[0]}, " * ("/" in name)
-        variance = sum(it["accuracy"] * (1 - it["accuracy"]) / it.get("held_out", 1000) for it in (before, after))
-        if before["accuracy"] - after["accuracy"] > NOISE * math.sqrt(variance):
-            yield f"{whose}accuracy fell from {before['accuracy']:.0%} to {after['accuracy']:.0%}"
-        is_timed = all(isinstance(data.get("step_seconds"), int | float) for data in (before, after))
-        if (
-            is_timed
-            and new.gpu
-            and new.gpu == old.gpu
-            and after["step_seconds"] > before["step_seconds"] * self.settings.slowdown
-        ):
-            times = f"{after['step_seconds'] * 1000:.2f} ms, up from {before['step_seconds'] * 1000:.2f} ms"
-            yield f"{whose}a training step on the {new.gpu} takes {times}"
-
-    def _waiver(self, row: CellResult, checks: Collection[str]) -> Waiver | None:
-        version, cuda, cudnn, python = row.order
-        # The checks of a second framework carry its name, and its release is among the axes.
-        second = {name: text for name, text in row.axes.items() if text and all(f"{name}/" in it for it in checks)}
-        release = next(((name, Version(text)) for name, text in second.items()), (row.framework, version))
+    def _find_waiver(self, result: CellResult, checks: Collection[str]) -> Waiver | None:
+        """Return the waiver that covers all these checks of a cell and ends last, even if it has ended."""
+        framework, version = _release_under_test(result, checks)
+        _, cuda, cudnn, python = result.order
+        known_cuda = cuda if result.cuda else ()
+        known_cudnn = cudnn if result.cudnn else None
         matching = [
             waiver
             for waiver in self.settings.waivers
-            if waiver.when.takes_built(*release, cuda if row.cuda else (), cudnn if row.cudnn else None, python)
-            and waiver.when.takes_axes(row.axes)
+            if waiver.when.takes_built(framework, version, known_cuda, known_cudnn, python)
+            and waiver.when.takes_axes(result.axes)
             and (not waiver.checks or waiver.checks.issuperset(checks))
         ]
         return max(matching, key=lambda waiver: waiver.until, default=None)
 
 
-def _judge_rejection(row: CellResult, baseline: CellResult | None) -> tuple[Word, str]:
-    """A release that the framework lacks a build for is no fault. One that the user's packages can't go with is."""
-    unbuilt = [reason for reason in row.reasons if reason.axis not in MACHINE_AXES]
-    if not unbuilt:
-        return "drops-target", row.reasons[0].message
-    if others := [reason for reason in unbuilt if reason.axis != "package"]:
-        return "not-yet-supported", others[0].message
-    return "regression" if baseline and reaches(baseline.status, "verified") else "failed", unbuilt[0].message
+def _waived(ruling: _Ruling, waiver: Waiver) -> _Ruling:
+    return _Ruling("waived", f"{waiver.reason} (until {waiver.until}): {ruling.detail}")
 
 
-def _why_uncompared(name: str, earlier: Sequence[Run], runs: Sequence[Run]) -> str:
-    sides = {"baseline": earlier, "candidate": runs}
-    lacking = [side for side, its_runs in sides.items() if all(name not in _trainings(run) for run in its_runs)]
-    why = f"the {lacking[0]} reports none" if lacking else "the baseline trained on other data, or for another time"
-    return f"the accuracy of {name} can't be compared, as {why}; test the baseline again with the same settings"
+def _with_ended_waiver(ruling: _Ruling, waiver: Waiver) -> _Ruling:
+    return ruling._replace(detail=f"{ruling.detail} (its waiver ended on {waiver.until})")
 
 
-def _unserved(row: CellResult, target: StoredTarget | None) -> str | None:
-    found = (it for it in row.targets if target and it.name == target.name and not it.served)
-    return next((reason.message for other in found for reason in other.reasons), None)
+def _release_under_test(result: CellResult, checks: Collection[str]) -> tuple[str, Version]:
+    """Return the name and version of the framework that these checks belong to.
+
+    The checks of a second framework carry its name, and its release is among the cell's axes.
+    """
+    for axis, value in result.axes.items():
+        if value and all(f"{axis}/" in check for check in checks):
+            return axis, Version(value)
+    return result.framework, Version(result.version or "0")
 
 
-def _excused(row: CellResult, names: Collection[str]) -> CellResult:
-    def excused(run: Run) -> Run:
-        passed = {"status": "pass", "device": run.device}
-        checks = tuple(
-            it.model_copy(update={**passed, "data": {"kind": run.cifar10, **it.data}}) if it.name in names else it
-            for it in run.checks
-        )
-        return run.model_copy(update={"checks": checks})
+def _judge_rejection(result: CellResult, baseline: CellResult | None) -> _Ruling:
+    """Judge a rejected cell.
 
-    return row.model_copy(update={"runs": tuple(map(excused, row.runs))})
+    A release that the framework has no build for is no fault. One that the user's packages can't go with is.
+    """
+    build_reasons = [reason for reason in result.reasons if reason.axis not in MACHINE_AXES]
+    if not build_reasons:
+        return _Ruling("drops-target", result.reasons[0].message)
+    if stack_reasons := [reason for reason in build_reasons if reason.axis != "package"]:
+        return _Ruling("not-yet-supported", stack_reasons[0].message)
+    baseline_passed = baseline is not None and reaches(baseline.status, "verified")
+    return _Ruling("regression" if baseline_passed else "failed", build_reasons[0].message)
 
 
-def _runs_for(row: CellResult, target: StoredTarget | None) -> list[Run]:
-    """All but those that ran on another target's kind of GPU."""
-    runs = [run for run in row.runs if target is None or run.gpu or run.target in (None, target.label)]
-    if target is None or target.capability is None:
+def _why_unserved(result: CellResult, target: StoredTarget | None) -> str | None:
+    """Return the first reason why a cell doesn't serve a target, or None if it has none."""
+    if target is None:
+        return None
+    for stored in result.targets:
+        if stored.name == target.name and not stored.served and stored.reasons:
+            return stored.reasons[0].message
+    return None
+
+
+def _as_if_passed(result: CellResult, check_names: Collection[str]) -> CellResult:
+    """Return a copy of a result in which the checks of these names have passed in every run."""
+
+    def as_pass(check: Check, run: Run) -> Check:
+        data = {"kind": run.cifar10, **check.data}  # a training that broke off may not have named its data
+        return check.model_copy(update={"status": "pass", "device": run.device, "data": data})
+
+    runs = []
+    for run in result.runs:
+        checks = tuple(as_pass(check, run) if check.name in check_names else check for check in run.checks)
+        runs.append(run.model_copy(update={"checks": checks}))
+    return result.model_copy(update={"runs": tuple(runs)})
+
+
+def _failures(result: CellResult, target: StoredTarget | None) -> list[Check]:
+    return [check for run in _runs_for(result, target) for check in run.failures]
+
+
+def _runs_for(result: CellResult, target: StoredTarget | None) -> list[Run]:
+    """Return the runs that bear on a target, which is all but those that belong to another target.
+
+    A run belongs to the target whose kind of GPU it had. If it names no GPU, it belongs to the one it was made for.
+    """
+    if target is None:
+        return list(result.runs)
+    runs = [run for run in result.runs if run.gpu or run.target in (None, target.label)]
+    if target.capability is None:
         return runs
-    elsewhere = {it.capability for it in row.targets if it.served} - {target.capability, None}
-    return [run for run in runs if run.capability not in elsewhere]
-
-
-def _trainings(run: Run) -> dict[str, dict[str, Any]]:
-    """By check, as a second framework has its own. A recipe's command may report figures of any kind."""
-
-    def has_figures(data: dict[str, Any]) -> bool:
-        figures = [data.get("accuracy"), data.get("held_out", 1000)]
-        return all(isinstance(it, int | float) for it in figures) and 0 <= data["accuracy"] <= 1 <= (figures[1] or 0)
-
-    return {it.name: it.data for it in run.checks if it.name.rpartition("/")[2] == "cifar10" and has_figures(it.data)}
-
-
-def _comparable(old: Run, new: Run) -> list[str]:
-    """Name the trainings that both runs did on the same data and for as long."""
-    if old.cifar10_id and new.cifar10_id and old.cifar10_id != new.cifar10_id:
-        return []
-    before, after = _trainings(old), _trainings(new)
-    keys = "kind", "images", "epochs"
-    return [
-        name for name in after if name in before and all(before[name].get(it) == after[name].get(it) for it in keys)
-    ]
+    other_capabilities = {other.capability for other in result.targets if other.served} - {target.capability, None}
+    return [run for run in runs if run.capability not in other_capabilities]

@@ -1,4 +1,4 @@
-"""Binary search for the first bad release, stepping round those that can't be tried. No I/O."""
+"""A binary search for the first bad release, which steps round those that can't be tried. It does no I/O."""
 
 from __future__ import annotations
 
@@ -9,15 +9,20 @@ Mark = Literal["good", "bad", "skip"]
 
 
 def first_bad(releases: Sequence[str], mark: Callable[[str], Mark]) -> list[str]:
-    """The first release is good and the last is bad. Returns the suspects: the first bad one, after any skipped."""
-    good, bad, skipped = 0, len(releases) - 1, set()
-    while untried := [place for place in range(good + 1, bad) if place not in skipped]:
-        place = untried[len(untried) // 2]
-        found = mark(releases[place])
-        if found == "good":
-            good = place
-        elif found == "bad":
-            bad = place
+    """Return the suspects: the first release that is known to be bad, after any skipped ones just before it.
+
+    The first of `releases` must be good and the last bad. `mark` tries one release.
+    """
+    last_good = 0
+    earliest_bad = len(releases) - 1
+    skipped: set[int] = set()
+    while untried := [position for position in range(last_good + 1, earliest_bad) if position not in skipped]:
+        middle = untried[len(untried) // 2]
+        outcome = mark(releases[middle])
+        if outcome == "good":
+            last_good = middle
+        elif outcome == "bad":
+            earliest_bad = middle
         else:
-            skipped.add(place)
-    return list(releases[good + 1 : bad + 1])
+            skipped.add(middle)
+    return list(releases[last_good + 1 : earliest_bad + 1])

@@ -168,9 +168,12 @@ def _scripts(image: ImageSettings) -> list[str]:
     return [step.run for step in image.steps]
 
 
-def _instructions(image: ImageSettings) -> set[object]:
+def _instructions(image: ImageSettings) -> set[str]:
     """Return all that can use an image's sources and files: its steps, Dockerfile text and templates."""
-    return {*_scripts(image), *image.dockerfile, image.templates} - {None}
+    instructions = {*_scripts(image), *image.dockerfile}
+    if image.templates:
+        instructions.add(str(image.templates))
+    return instructions
 
 
 def _package_name(spec: str) -> str:

@@ -1,4 +1,4 @@
-"""Runs published images again, as after a change of driver, and holds each against its own certificate."""
+"""Tests published images again, as after a change of driver, and compares each with its own certificate."""
 
 from __future__ import annotations
 
@@ -17,9 +17,13 @@ from envbuild.release.certificate import RefusedError
 from envbuild.release.repository import Published, Repository, RevokedError
 from envbuild.results.cell import CellResult, selects
 from envbuild.results.gate import GateFinding
-from envbuild.results.run import Run
+from envbuild.results.run import Run, plain_check_name
 from envbuild.runners.docker_gpus import choose_device, identified
 from envbuild.runners.standalone import SmokeRequest, smoke_image
+
+# A certificate's length of training is taken over only if it lies within these limits.
+_TRAINING_IMAGES = range(1000, 50_000 + 1)
+_TRAINING_EPOCHS = range(1, 1000 + 1)
 
 
 def recheck(
@@ -30,45 +34,63 @@ def recheck(
     options: BuildOptions,
     services: Services,
 ) -> tuple[list[GateFinding], list[CellResult]]:
-    """The rows can be published, which adds this host's passes to the certificates."""
-    listing = [listed for listed in repository.listing(rules.level) if selects(only, listed.id, listed.framework)]
-    refused: dict[str, RefusedError] = {}
-    findings, rows = [], []
+    """Test a repository's current images on this host. Return the findings, and the results of those that ran.
+
+    The results can be published, which adds this host's passes to the certificates.
+    """
+    listing = [parsed for parsed in repository.listing(rules.level) if selects(only, parsed.id, parsed.framework)]
     cells = {cell.id: cell for cell in select(project).allowed} if project else {}
     suite = project.suite if project else SuiteSettings()
     request = SmokeRequest(device=options.device, gpus=options.gpus, settings=suite, cells=cells)
+    refused: dict[str, RefusedError] = {}
+    findings = []
+    results = []
     for published in repository.valid(listing, rules.level, refused):
-        for _ in range(2):  # the second time, to confirm a figure
-            run = _run(published, request, services)
-            row = published.row.model_copy(update={"runs": (run,) if run else ()})
-            finding = rules.judge(row, published.row, None)
-            if not finding.measured:
-                break
-        if run:
-            findings.append(_unless_checks_are_missing(finding, published.row, run))
-            rows.append(row.model_copy(update={"staged": published.reference}))
+        finding, result = _test_and_judge(published, request, rules, services)
+        if finding.measured:  # a fall in accuracy or speed has to show twice
+            finding, result = _test_and_judge(published, request, rules, services)
+        if result.runs:
+            findings.append(_unless_checks_are_missing(finding, published.row, result.runs[0]))
+            results.append(result.model_copy(update={"staged": published.reference}))
         else:
             findings.append(replace(finding, verdict="not-yet-supported", detail="it is not for this host's GPU"))
     for tag, refusal in refused.items():
         if not isinstance(refusal, RevokedError):
             findings.append(GateFinding(tag, None, None, "no-evidence", str(refusal)))
-    return findings, rows
+    return findings, results
 
 
-def _run(published: Published, request: SmokeRequest, services: Services) -> Run | None:
-    """None for an image that has no kernels for this GPU. What the solver thinks of the driver is not asked."""
-    row, engine = published.row, services.engine()
+def _test_and_judge(
+    published: Published, request: SmokeRequest, rules: GateRules, services: Services
+) -> tuple[GateFinding, CellResult]:
+    """Test an image once. Return the finding, and a result with that run alone, or with none if it can't run."""
+    run = _test_image(published, request, services)
+    result = published.row.model_copy(update={"runs": (run,) if run else ()})
+    return rules.judge(result, published.row, None), result
+
+
+def _test_image(published: Published, request: SmokeRequest, services: Services) -> Run | None:
+    """Pull an image if need be and run the smoke suite in it. Return None if it has no kernels for this host's GPU.
+
+    The solver's rules about the driver are not consulted: the run shows whether the driver will do.
+    """
+    certified = published.row
+    engine = services.engine()
     device = choose_device(engine, request.device, request.gpus)
-    targets = tuple(sorted({it.capability for it in row.targets if it.served and it.capability}))
-    settings = _training_as_in(row, request.settings)
-    request = replace(request, framework=None if row.axes else row.framework, targets=targets, settings=settings)
+    capabilities = {target.capability for target in certified.targets if target.served and target.capability}
+    request = replace(
+        request,
+        framework=None if certified.axes else certified.framework,
+        targets=tuple(sorted(capabilities)),
+        settings=_training_as_in(certified, request.settings),
+    )
     try:
         if engine.image(published.reference) is None:
-            with services.progress.step(f"pull {row.id}"):
+            with services.progress.step(f"pull {certified.id}"):
                 engine.pull(published.reference)
         gpus = identified(device, engine, engine.existing(published.reference).id).gpus
-        known = {*row.architectures, *(run.capability for run in row.runs)}
-        if gpus and gpus[0].capability and gpus[0].capability not in known:
+        supported = {*certified.architectures, *(run.capability for run in certified.runs)}
+        if gpus and gpus[0].capability and gpus[0].capability not in supported:
             return None
         return smoke_image(published.reference, request, engine, services.store(), services.progress).run
     except (MachineError, InputError) as error:
@@ -76,10 +98,14 @@ def _run(published: Published, request: SmokeRequest, services: Services) -> Run
 
 
 def _unless_checks_are_missing(finding: GateFinding, certified: CellResult, run: Run) -> GateFinding:
-    """An image's own checks are in its matrix file. Without them, a pass says less than the certificate does."""
-    had = {check.name for earlier in certified.runs if earlier.device == run.device for check in earlier.checks}
-    own = {name for name in had if name.rpartition("/")[2] not in BUILT_IN}
-    missing = sorted(own - {check.name for check in run.checks})
+    """Turn a pass into no-evidence if the run lacks a check of the user's own that the certificate has.
+
+    Such checks are in the matrix file, not in the image. Without them, a pass says less than the certificate does.
+    """
+    earlier_runs = [earlier for earlier in certified.runs if earlier.device == run.device]
+    earlier_checks = {check.name for earlier in earlier_runs for check in earlier.checks}
+    user_checks = {name for name in earlier_checks if plain_check_name(name) not in BUILT_IN}
+    missing = sorted(user_checks - {check.name for check in run.checks})
     if finding.verdict != "pass" or not missing:
         return finding
     detail = f"its certificate has the check {', '.join(missing)}, which didn't run; pass -f with its matrix file"
@@ -87,10 +113,16 @@ def _unless_checks_are_missing(finding: GateFinding, certified: CellResult, run:
 
 
 def _training_as_in(certified: CellResult, settings: SuiteSettings) -> SuiteSettings:
-    """Train for as long as the certificate's latest run did, or the two accuracies couldn't be compared."""
+    """Return settings that train for as long as the certificate's latest run did, so that the accuracies compare."""
     latest = max(certified.runs, key=lambda run: run.finished or "")
-    data = next((check.data for check in latest.checks if check.name == "cifar10"), {})
-    images, epochs = data.get("images"), data.get("epochs")
-    if isinstance(images, int) and isinstance(epochs, int) and 1000 <= images <= 50_000 and 1 <= epochs <= 1000:
+    training = next((check.data for check in latest.checks if check.name == "cifar10"), {})
+    images = training.get("images")
+    epochs = training.get("epochs")
+    if (
+        isinstance(images, int)
+        and isinstance(epochs, int)
+        and images in _TRAINING_IMAGES
+        and epochs in _TRAINING_EPOCHS
+    ):
         return replace(settings, cifar10_images=images, cifar10_epochs=epochs)
     return settings

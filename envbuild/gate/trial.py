@@ -1,4 +1,4 @@
-"""The gate's job: build and test each candidate's cells beside the matrix, leaving its lock and results alone."""
+"""Runs a gate: builds, tests and judges each candidate's cells. The matrix's lock and results are left alone."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from envbuild.config.project import Project
 from envbuild.gate.baseline import Baseline
-from envbuild.gate.candidates import Candidate, adoption, single
+from envbuild.gate.candidates import Candidate, adoption, axes_for
 from envbuild.gate.compare import GateRules, exit_code
 from envbuild.gate.losses import find_losses
 from envbuild.pipeline.main_job import build_matrix
@@ -25,6 +25,8 @@ from envbuild.solver.model import Cell, Target
 
 @dataclass(frozen=True)
 class _Pair:
+    """A candidate's cell, with the cell of the matrix that it varies and the result that it is compared with."""
+
     candidate: Candidate
     origin: Cell
     cell: Cell
@@ -49,34 +51,43 @@ class Gate:
         """Build, test and judge the candidates' cells, or one shard of them."""
         pairs = self._all_pairs(candidates)
         if shard:
-            cells = list({pair.cell.id: pair.cell for pair in pairs}.values())
-            own = sorted(cell.id for cell in split(cells, shard.total)[shard.number - 1])
-            self.stored_shard = StoredShard(
-                index=shard.number, count=shard.total, split=self._shard_fingerprint(pairs), cells=tuple(own)
-            )
-            pairs = [pair for pair in pairs if pair.cell.id in own]
+            pairs = self._take_shard(pairs, shard)
         self._test(pairs, self.options)
-        doubtful = {pair.cell.id for pair in pairs if any(finding.measured for finding in self._findings(pair))}
-        if doubtful:
+        ids_to_confirm = {pair.cell.id for pair in pairs if any(finding.measured for finding in self._findings(pair))}
+        if ids_to_confirm:
             self.services.progress.say("Running again, to confirm a fall in accuracy or speed.")
-            self._test(pairs, replace(self.options, rerun=True), doubtful)
+            self._test(pairs, replace(self.options, rerun=True), ids_to_confirm)
         return self._reports(candidates, pairs, gaps=[])
 
     def gather(self, candidates: Sequence[Candidate], files: Mapping[Path, ResultsFile]) -> list[CandidateReport]:
-        """Judge what the shards of this very gate found, and build nothing."""
+        """Judge the results in the files of this gate's shards, and build nothing. Any other file is a gap."""
         pairs = self._all_pairs(candidates)
-        whole = self._shard_fingerprint(pairs)
-        own = {path: file for path, file in files.items() if {shard.split for shard in file.all_shards} == {whole}}
-        strangers = [f"{path} is not a shard of this gate, matrix and lock" for path in files if path not in own]
-        found = {result.id: result for result in merge(cells_in(own.values()))}
+        fingerprint = self._shard_fingerprint(pairs)
+        shard_files = []
+        complaints = []
+        for path, file in files.items():
+            if {shard.split for shard in file.all_shards} == {fingerprint}:
+                shard_files.append(file)
+            else:
+                complaints.append(f"{path} is not a shard of this gate, matrix and lock")
+        found = {result.id: result for result in merge(cells_in(shard_files))}
         self.results = {pair.cell.id: found.get(pair.cell.id) or CellResult.planned(pair.cell) for pair in pairs}
-        return self._reports(candidates, pairs, gaps=[*gaps_in(list(own.values())), *strangers])
+        return self._reports(candidates, pairs, gaps=[*gaps_in(shard_files), *complaints])
+
+    def _take_shard(self, pairs: Sequence[_Pair], shard: Shard) -> list[_Pair]:
+        """Return the pairs that fall to a shard, and record the shard for the gate's file."""
+        cells = split(_distinct_cells(pairs), shard.total)[shard.number - 1]
+        cell_ids = tuple(sorted(cell.id for cell in cells))
+        self.stored_shard = StoredShard(
+            index=shard.number, count=shard.total, split=self._shard_fingerprint(pairs), cells=cell_ids
+        )
+        return [pair for pair in pairs if pair.cell.id in cell_ids]
 
     def _shard_fingerprint(self, pairs: Sequence[_Pair]) -> str:
         return shard_fingerprint((pair.cell for pair in pairs), self.selection.project, self.selection.lock)
 
     def _all_pairs(self, candidates: Sequence[Candidate]) -> list[_Pair]:
-        """Return every candidate's cells. From now on, each has the checks of the matrix's cells that it varies."""
+        """Return the pairs of every candidate, and give their cells the checks of the matrix's cells that they vary."""
         pairs = [pair for candidate in candidates for pair in self._pairs(candidate)]
         origins: dict[str, list[Cell]] = {}
         for pair in pairs:
@@ -87,6 +98,7 @@ class Gate:
         return pairs
 
     def _pairs(self, candidate: Candidate) -> list[_Pair]:
+        """Return a pair for each cell that a candidate changes, unless it is excluded or has no target to judge."""
         project = self.selection.project
         solver = project.solver()
         pairs = []
@@ -114,8 +126,9 @@ class Gate:
 
     def _trial_project(self, pairs: Sequence[_Pair]) -> Project:
         """Add the candidates' cells to the matrix's own, so that they keep its other packages and share its layers."""
-        project, shard = self.selection.project, self.stored_shard
-        includes = (*project.matrix.includes, *(single(pair.cell.request) for pair in pairs))
+        project = self.selection.project
+        shard = self.stored_shard
+        includes = (*project.matrix.includes, *(axes_for(pair.cell.request) for pair in pairs))
         scratch = f"gate/{shard.index}-of-{shard.count}" if shard else "gate"
         return replace(project, matrix=replace(project.matrix, includes=includes), scratch=scratch)
 
@@ -130,6 +143,7 @@ class Gate:
         return merged
 
     def _findings(self, pair: _Pair) -> list[GateFinding]:
+        """Judge a tested pair on each of its targets."""
         result = self.results[pair.cell.id]
         targets = [StoredTarget.of(target) if target else None for target in self._targets_of(pair)]
         locked = result.lock.files if result.lock else ()
@@ -150,12 +164,18 @@ class Gate:
         return [*reports, CandidateReport("shards", missing)] if missing else reports
 
     def _report(self, candidate: Candidate, pairs: Sequence[_Pair]) -> CandidateReport:
+        """Return the findings on one candidate. If they are green, add the change that adopts its new cells."""
         findings = list(dict.fromkeys(finding for pair in pairs for finding in self._findings(pair)))
         passed_ids = {finding.cell for finding in findings if finding.verdict == "pass"}
         passed_ids -= {cell_id for cell_id, result in self.results.items() if result.status == "failed"}
         passed_ids -= {cell.id for cell in self.selection.cells}
-        passed = list({pair.cell.id: pair.cell for pair in pairs if pair.cell.id in passed_ids}.values())
+        passed = [cell for cell in _distinct_cells(pairs) if cell.id in passed_ids]
         if exit_code(findings, may_be_empty=False) or not passed:
             return CandidateReport(str(candidate), findings)
         change = adoption(self.selection.project, candidate, passed, self.selection.cells)
         return CandidateReport(str(candidate), findings, change)
+
+
+def _distinct_cells(pairs: Sequence[_Pair]) -> list[Cell]:
+    """Return each candidate's cell once. Several cells of the matrix can lead to the same one."""
+    return list({pair.cell.id: pair.cell for pair in pairs}.values())

@@ -1,1 +1,1 @@
-"""Images in a registry: staging them, publishing them with certificates, and choosing among them."""
+"""Handles images in a registry: stages them, publishes them with certificates, revokes them and chooses among them."""

@@ -1,4 +1,4 @@
-"""The newest published image that a machine can run. Tags narrow the field, and only certificates decide."""
+"""Chooses the newest published image that a machine can run. Tags narrow the search, and only certificates decide."""
 
 from __future__ import annotations
 
@@ -20,81 +20,101 @@ from envbuild.solver.selector import MACHINE_AXES, Selector
 from envbuild.solver.spec import parse_framework
 from envbuild.util.versions import AUTO, dotted, ver
 
+_MOST_NAMED = 4  # images in an error message
+_cached_spec = functools.cache(parse_framework)
+
 
 class Machine:
+    """The machine that is to run an image. With no target, every image suits it."""
+
     def __init__(self, target: Target | None) -> None:
         self.target = target
 
-    @functools.cached_property
-    def _solvers(self) -> list[Solver]:
-        """A tag doesn't say whether its matrix kept to PyPI's builds."""
-        catalog, targets = Catalog(), (self.target,) if self.target else ()
-        return [Solver(catalog, Context(targets, pypi_only=only, for_images=False)) for only in (False, True)]
-
-    def objections(self, listed: ParsedTag) -> list[Reason]:
-        if self.target and self.target.gpu and self.target.gpu.arm:
-            message = f"it is for {AMD64.title}, and the {self.target.gpu.name} is in an Arm host"
-            return [Reason("gpu-host", "gpu", message, self.target.gpu.source)]
-        if self.target is None or listed.cuda is None:
+    def objections(self, parsed: ParsedTag) -> list[Reason]:
+        """Return the reasons why the machine can't run an image, as far as the image's tag tells."""
+        if self.target is None:
             return []
-        if listed.framework not in frameworks():  # a recipe's, whose certificate lists its architectures
-            cudnn = ver(listed.cudnn) if listed.cudnn else None
-            reasons = bare_cell(self._solvers[0].catalog, self.target, ver(listed.cuda), cudnn).reasons
-            return [reason for reason in reasons if reason.axis in MACHINE_AXES]
-        spec = _spec(f"{listed.framework}=={listed.version}" + (f"+cu{listed.variant}" if listed.variant else ""))
-        request = Request(spec, ver(listed.cuda), ver(listed.cudnn) if listed.cudnn else AUTO, ver(listed.python))
-        usual = [reason for reason in self._solvers[0].solve(request).reasons if reason.axis in MACHINE_AXES]
-        return usual if usual and self._solvers[1].solve(request).reasons else []
+        gpu = self.target.gpu
+        if gpu and gpu.arm:
+            message = f"it is for {AMD64.title}, and the {gpu.name} is in an Arm host"
+            return [Reason("gpu-host", "gpu", message, gpu.source)]
+        if parsed.cuda is None:
+            return []
+        cuda = ver(parsed.cuda)
+        cudnn = ver(parsed.cudnn) if parsed.cudnn else None
+        if parsed.framework not in frameworks():  # it is a recipe's, and its certificate lists its architectures
+            return _about_the_machine(bare_cell(self._catalog, self.target, cuda, cudnn).reasons)
+        variant = f"+cu{parsed.variant}" if parsed.variant else ""
+        spec = _cached_spec(f"{parsed.framework}=={parsed.version}{variant}")
+        request = Request(spec, cuda, cudnn or AUTO, ver(parsed.python))
+        reasons = _about_the_machine(self._solver.solve(request).reasons)
+        # A tag doesn't say whether its matrix kept to PyPI's builds, so it is ruled out only if it fails both ways.
+        if reasons and self._pypi_only_solver.solve(request).reasons:
+            return reasons
+        return []
 
-    def lacks_kernels(self, row: CellResult) -> str | None:
-        """By what was true of the very build when it was published."""
-        if self.target and (gpu := self.target.gpu):
-            known = {*row.architectures, *(run.capability for run in row.passes("certified"))}
-            predates = all(gpu.capability > ver(capability) for capability in row.architectures)
-            if dotted(gpu.capability) not in known and not predates:  # of a newer GPU, today's solver knows more
-                return f"its certificate doesn't list compute capability {dotted(gpu.capability)}"
-        return None
+    def why_lacks_kernels(self, result: CellResult) -> str | None:
+        """Explain why an image has no kernels for the machine's GPU, going by its certificate, or return None."""
+        gpu = self.target.gpu if self.target else None
+        if gpu is None:
+            return None
+        supported = {*result.architectures, *(run.capability for run in result.passes("certified"))}
+        if dotted(gpu.capability) in supported:
+            return None
+        if all(gpu.capability > ver(capability) for capability in result.architectures):
+            return None  # the GPU may be newer than the certificate, and today's solver has allowed it
+        return f"its certificate doesn't list compute capability {dotted(gpu.capability)}"
+
+    @functools.cached_property
+    def _catalog(self) -> Catalog:
+        return Catalog()
+
+    @functools.cached_property
+    def _solver(self) -> Solver:
+        return self._new_solver(pypi_only=False)
+
+    @functools.cached_property
+    def _pypi_only_solver(self) -> Solver:
+        return self._new_solver(pypi_only=True)
+
+    def _new_solver(self, pypi_only: bool) -> Solver:
+        targets = (self.target,) if self.target else ()
+        return Solver(self._catalog, Context(targets, pypi_only=pypi_only, for_images=False))
 
 
-_spec = functools.cache(parse_framework)
+def _about_the_machine(reasons: Sequence[Reason]) -> list[Reason]:
+    return [reason for reason in reasons if reason.axis in MACHINE_AXES]
 
 
 @dataclass
 class ImageSearch:
+    """One search of a repository. It remembers why it passed over each image, to explain an empty result."""
+
     repository: Repository
     level: Level
     wanted: Selector
     machine: Machine
     only: Sequence[str] = ()
-    refused: dict[str, RefusedError] = field(default_factory=dict)  # by tag
-    _unfit: dict[str, str] = field(default_factory=dict)
+    refused: dict[str, RefusedError] = field(default_factory=dict)  # why an image can't be trusted, by tag
+    _unfit: dict[str, str] = field(default_factory=dict)  # why the machine can't run an image, by cell id
 
     @functools.cached_property
     def matching(self) -> list[ParsedTag]:
-        return [listed for listed in self.repository.listing(self.level) if self._is_wanted(listed)]
-
-    def _is_wanted(self, listed: ParsedTag) -> bool:
-        version, cuda, cudnn, python = listed.order
-        stack = version, cuda if listed.cuda else (), cudnn if listed.cudnn else None, python
-        return selects(self.only, listed.id, listed.framework) and self.wanted.takes_built(listed.framework, *stack)
-
-    def _runnable(self) -> Iterator[ParsedTag]:
-        for listed in self.matching:
-            if objections := self.machine.objections(listed):
-                self._unfit[listed.id] = objections[0].message
-            else:
-                yield listed
+        """The immutable tags that match what the user asked for, newest first."""
+        return [parsed for parsed in self.repository.listing(self.level) if self._is_wanted(parsed)]
 
     def fitting(self) -> Iterator[Published]:
-        """Newest first."""
+        """Yield the matching images that can be trusted and that the machine can run, newest first."""
         for published in self.repository.valid(self._runnable(), self.level, self.refused):
-            if why := self.machine.lacks_kernels(published.row):
+            if why := self.machine.why_lacks_kernels(published.row):
                 self._unfit[published.row.id] = why
             else:
                 yield published
 
     def best(self) -> Published:
-        if len(names := sorted({listed.framework for listed in self.matching})) > 1:
+        """Return the newest image that fits. Raise if there is none, or if images of several frameworks match."""
+        names = sorted({parsed.framework for parsed in self.matching})
+        if len(names) > 1:
             raise InputError(
                 f"{self.repository.name} has images of {', '.join(names)}", hint="pick one with --framework"
             )
@@ -103,16 +123,35 @@ class ImageSearch:
         raise self.nothing_fits()
 
     def nothing_fits(self) -> EnvbuildError:
-        name, level = self.repository.name, self.level
+        """Return the error that explains why the search found no image."""
+        name = self.repository.name
         if self.matching:
-            lines = [*(f"{tag}: {error}" for tag, error in self.refused.items()), *map(": ".join, self._unfit.items())]
-            what = f"no {level} image in {name} " + (f"fits {self.machine.target}" if self._unfit else "can be trusted")
-            return EnvbuildError(what, first_few(lines, 4), "the newest are named first; --list shows all")
-        listing = self.repository.listing(level)
-        if listing:
-            near = [it for it in listing if self.wanted.takes_name(it.framework)] or listing
-            why = "the nearest are:\n" + first_few(list(dict.fromkeys(listed.id for listed in near)), 4)
-            return EnvbuildError(f"no {level} image in {name} matches", why, "--list shows all")
-        other: Level = "verified" if level == "certified" else "certified"
+            lines = [f"{tag}: {refusal}" for tag, refusal in self.refused.items()]
+            lines += [f"{cell_id}: {why}" for cell_id, why in self._unfit.items()]
+            ending = f"fits {self.machine.target}" if self._unfit else "can be trusted"
+            hint = "the newest are named first; --list shows all"
+            return EnvbuildError(f"no {self.level} image in {name} {ending}", first_few(lines, _MOST_NAMED), hint)
+        if listing := self.repository.listing(self.level):
+            nearest = [parsed for parsed in listing if self.wanted.takes_name(parsed.framework)] or listing
+            cell_ids = list(dict.fromkeys(parsed.id for parsed in nearest))
+            why = "the nearest are:\n" + first_few(cell_ids, _MOST_NAMED)
+            return EnvbuildError(f"no {self.level} image in {name} matches", why, "--list shows all")
+        other: Level = "verified" if self.level == "certified" else "certified"
         hint = f"it has {other} ones: --level {other}" if self.repository.listing(other) else "check its name"
-        return EnvbuildError(f"{name} has no {level} image", hint=hint)
+        return EnvbuildError(f"{name} has no {self.level} image", hint=hint)
+
+    def _is_wanted(self, parsed: ParsedTag) -> bool:
+        if not selects(self.only, parsed.id, parsed.framework):
+            return False
+        version, cuda, cudnn, python = parsed.order
+        known_cuda = cuda if parsed.cuda else ()
+        known_cudnn = cudnn if parsed.cudnn else None
+        return self.wanted.takes_built(parsed.framework, version, known_cuda, known_cudnn, python)
+
+    def _runnable(self) -> Iterator[ParsedTag]:
+        """Yield the matching tags that the machine has no objection to."""
+        for parsed in self.matching:
+            if objections := self.machine.objections(parsed):
+                self._unfit[parsed.id] = objections[0].message
+            else:
+                yield parsed

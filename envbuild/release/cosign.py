@@ -1,4 +1,4 @@
-"""Signing and checking certificates through cosign, with a key and no outside service."""
+"""Signs certificates and checks their signatures through cosign, with a key and no outside service."""
 
 from __future__ import annotations
 
@@ -15,17 +15,21 @@ from typing import Any
 from envbuild.errors import InputError, MachineError
 from envbuild.release.certificate import PREDICATE_TYPE, RefusedError
 
-_PRIVATE = "--key takes the private key, and COSIGN_PASSWORD its password"
-_NOT_SIGNED_SO = re.compile("no matching attestations|none of the attestations matched|no valid bundles")
+_LONGEST_MESSAGE = 400  # characters of what cosign says
+_PRIVATE_KEY_HINT = "--key takes the private key, and COSIGN_PASSWORD its password"
+_NOT_SIGNED_WITH_KEY = re.compile("no matching attestations|none of the attestations matched|no valid bundles")
 
 
 def signature_tag(digest: str) -> str:
+    """Return the tag under which cosign keeps the signed statements about the image with this digest."""
     return digest.replace(":", "-") + ".att"
 
 
 class Cosign:
+    """The cosign program, with one key."""
+
     def __init__(self, key: str) -> None:
-        """The key is a file, or anything else that cosign takes, such as env://NAME or a KMS address."""
+        """Check that cosign is installed. The key is a file, or any address that cosign takes, such as env://NAME."""
         if "://" not in key and not Path(key).is_file():
             raise InputError(f"there is no key {key}", hint="`cosign generate-key-pair` makes one")
         if not shutil.which("cosign"):
@@ -33,26 +37,32 @@ class Cosign:
         self.key = key
 
     def check_private_key(self) -> None:
-        done = subprocess.run(["cosign", "public-key", f"--key={self.key}"], capture_output=True, text=True)
-        if done.returncode:
-            raise InputError("cosign can't sign with this key", done.stderr.partition("\n")[0][:400], _PRIVATE)
+        """Raise InputError unless the key can sign."""
+        process = subprocess.run(["cosign", "public-key", f"--key={self.key}"], capture_output=True, text=True)
+        if process.returncode:
+            raise InputError(
+                "cosign can't sign with this key",
+                process.stderr.partition("\n")[0][:_LONGEST_MESSAGE],
+                _PRIVATE_KEY_HINT,
+            )
 
     def sign(self, reference: str, predicate: dict[str, Any]) -> None:
+        """Sign a certificate's body and attach it to an image. Nothing goes to a transparency log."""
         with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
             json.dump(predicate, file)
             file.flush()
-            done = self._run("attest", reference, f"--predicate={file.name}", "--tlog-upload=false", "--yes")
-        if done.returncode:
-            raise _trouble("sign", done.stderr, _PRIVATE)
+            process = self._run("attest", reference, f"--predicate={file.name}", "--tlog-upload=false", "--yes")
+        if process.returncode:
+            raise _error_from("sign", process.stderr, _PRIVATE_KEY_HINT)
 
     def statements(self, reference: str) -> list[bytes]:
-        """The certificates of an image that this key has signed."""
-        done = self._run("verify-attestation", reference, "--insecure-ignore-tlog")
-        if done.returncode and _NOT_SIGNED_SO.search(done.stderr):
+        """Return the certificates of an image that this key has signed. Raise RefusedError if there are none."""
+        process = self._run("verify-attestation", reference, "--insecure-ignore-tlog")
+        if process.returncode and _NOT_SIGNED_WITH_KEY.search(process.stderr):
             raise RefusedError("its certificate is not signed with this key")
-        if done.returncode:
-            raise _trouble("check the signature", done.stderr, "--key takes the public key here")
-        return [base64.b64decode(json.loads(line)["payload"]) for line in done.stdout.splitlines() if line.strip()]
+        if process.returncode:
+            raise _error_from("check the signature", process.stderr, "--key takes the public key here")
+        return [base64.b64decode(json.loads(line)["payload"]) for line in process.stdout.splitlines() if line.strip()]
 
     def _run(self, verb: str, reference: str, *options: str) -> subprocess.CompletedProcess[str]:
         command = [
@@ -61,21 +71,22 @@ class Cosign:
             f"--key={self.key}",
             f"--type={PREDICATE_TYPE}",
             *options,
-            *_offline(verb),
+            *_compatibility_flags(verb),
             reference,
         ]
         return subprocess.run(command, capture_output=True, text=True, errors="replace")
 
 
 @functools.cache
-def _offline(verb: str) -> list[str]:
-    """cosign 3 needs these to do as cosign 2 did, and cosign 2 doesn't know them all."""
-    known = subprocess.run(["cosign", verb, "--help"], capture_output=True, text=True).stdout
-    return [f"{flag}=false" for flag in ("--new-bundle-format", "--use-signing-config") if flag in known]
+def _compatibility_flags(verb: str) -> list[str]:
+    """Return the flags that make cosign 3 behave as cosign 2 does, leaving out any that this cosign lacks."""
+    help_text = subprocess.run(["cosign", verb, "--help"], capture_output=True, text=True).stdout
+    return [f"{flag}=false" for flag in ("--new-bundle-format", "--use-signing-config") if flag in help_text]
 
 
-def _trouble(job: str, said: str, key_hint: str) -> InputError | MachineError:
-    why = next((line for line in said.splitlines() if line.startswith("Error:")), said)[:400]
+def _error_from(action: str, stderr: str, key_hint: str) -> InputError | MachineError:
+    """Turn what a failed cosign printed into an error: an InputError if the key is at fault."""
+    why = next((line for line in stderr.splitlines() if line.startswith("Error:")), stderr)[:_LONGEST_MESSAGE]
     if re.search(r"(reading|loading)[\w ]* key|decrypt|PEM", why):
-        return InputError(f"cosign can't {job} with this key", why, key_hint)
-    return MachineError(f"cosign can't {job}", why)
+        return InputError(f"cosign can't {action} with this key", why, key_hint)
+    return MachineError(f"cosign can't {action}", why)

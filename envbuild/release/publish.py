@@ -1,4 +1,4 @@
-"""Publishing: the image under its immutable tag, then what is attached to it, and the moving tags last."""
+"""Publishes tested images: first the image under its immutable tag, then its attachments, and the moving tags last."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from envbuild.release.certificate import CERTIFICATE, IN_TOTO, SBOM, RefusedErro
 from envbuild.release.cosign import Cosign
 from envbuild.release.repository import Published, Repository, RevokedError
 from envbuild.release.revoke import move_tags_back
-from envbuild.release.tags import immutable_tag, moving_tags, objection
+from envbuild.release.tags import immutable_tag, moving_tags, objection_to_move
 from envbuild.release.upload import Uploader
 from envbuild.results.cell import LEVELS, CellResult, Level, reaches
 from envbuild.util.files import canonical_json
@@ -21,11 +21,13 @@ from envbuild.util.files import canonical_json
 
 @dataclass
 class PublishOutcome:
+    """What became of one cell: it was either published or refused."""
+
     row: CellResult
     published: Published | None = None
     refusal: RefusedError | None = None
-    tags: list[str] = field(default_factory=list)  # the moving ones that point to it
-    held: dict[str, str] = field(default_factory=dict)  # those that don't, with the reason
+    tags: list[str] = field(default_factory=list)  # the moving tags that point to the image
+    held: dict[str, str] = field(default_factory=dict)  # the moving tags that were held back, with the reason
 
     def json(self) -> dict[str, Any]:
         """Return the cell's entry in `publish --json`."""
@@ -41,30 +43,30 @@ class PublishOutcome:
         }
 
 
-def _failed_checks(row: CellResult) -> str:
-    return ", ".join(dict.fromkeys(check.name for run in row.runs for check in run.failures))
+def _failed_checks(result: CellResult) -> str:
+    return ", ".join(dict.fromkeys(check.name for run in result.runs for check in run.failures))
 
 
-def check_evidence(row: CellResult, level: Level) -> None:
-    if row.status == "failed":
-        raise RefusedError("it failed", _failed_checks(row))
-    if row.status == "error":
-        raise RefusedError("it has no evidence", next(run.error for run in row.runs if run.error) or "")
-    if row.ignored_rules:
-        raise RefusedError("it was built with --ignore-rule", ", ".join(reason.rule for reason in row.ignored_rules))
-    if not reaches(row.status, level):
-        on_gpu = any(run.device == "gpu" for run in row.passes("verified"))
+def check_evidence(result: CellResult, level: Level) -> None:
+    """Raise RefusedError unless a result shows that one known image passed at this level."""
+    if result.status == "failed":
+        raise RefusedError("it failed", _failed_checks(result))
+    if result.status == "error":
+        raise RefusedError("it has no evidence", next(run.error for run in result.runs if run.error) or "")
+    if result.ignored_rules:
+        raise RefusedError("it was built with --ignore-rule", ", ".join(reason.rule for reason in result.ignored_rules))
+    if not reaches(result.status, level):
+        on_gpu = any(run.device == "gpu" for run in result.passes("verified"))
         why = "its GPU run didn't use the official CIFAR-10" if on_gpu else "it has run on the CPU alone"
         raise RefusedError("it is only verified, not certified", why, "test it on a GPU, or pass --level verified")
-    if (
-        not row.lock
-        or not row.config_digest
-        or any(it.config_digest != row.config_digest for it in row.passes("verified"))
-    ):
+    is_one_image = all(run.config_digest == result.config_digest for run in result.passes("verified"))
+    if not (result.lock and result.config_digest and is_one_image):
         raise RefusedError("its results don't say which one image was tested")
 
 
 class Publisher:
+    """Publishes images to one repository at one level, and signs their certificates if it has a key."""
+
     def __init__(self, repository: Repository, level: Level, cosign: Cosign | None, uploader: Uploader) -> None:
         self.repository = repository
         self.registry = repository.registry
@@ -74,35 +76,40 @@ class Publisher:
         self.progress = uploader.progress
 
     def publish(self, rows: Sequence[CellResult], barred: Mapping[str, str]) -> list[PublishOutcome]:
-        """A refusal stops one cell. A fault of the machine stops it all, before any moving tag has moved.
+        """Publish the image of each result, then move the moving tags, and return what became of each.
 
-        `barred` has what a gate held against a cell that passed its own checks.
+        A refusal stops one cell. A fault of the machine during the uploads stops them all, before any tag has moved.
+        `barred` gives, by cell id, what a gate held against a cell that passed its own checks.
         """
         if self.cosign:
             self.cosign.check_private_key()
-        entries = list(map(PublishOutcome, rows))
-        failed = {row.id: row for row in rows if row.status == "failed"}
-        for entry in entries:
-            try:
-                if entry.row.id in barred:
-                    raise RefusedError("the gate did not pass it", barred[entry.row.id])
-                if entry.row.id in failed and entry.row.status != "failed":
-                    raise RefusedError("another build of this cell failed", _failed_checks(failed[entry.row.id]))
-                entry.published = self.put(entry.row)
-            except RefusedError as refusal:
-                if isinstance(refusal, RevokedError):  # a publish that raced the revocation may have been cut short
-                    move_tags_back(self.repository, entry.row)
-                if entry.row.id in failed or entry.row.id in barred:
-                    refusal.hint = self._still_published(entry.row)
-                entry.refusal = refusal
-        newest_first = sorted(entries, key=lambda entry: (entry.row.order, entry.row.finished), reverse=True)
-        for entry in newest_first:
-            if entry.published:
-                self._move_tags(entry, entry.published)
-                self._undo_if_revoked(entry, entry.published)
-        return entries
+        failed = {result.id: result for result in rows if result.status == "failed"}
+        outcomes = [self._put_or_refuse(result, failed, barred) for result in rows]
+        newest_first = sorted(outcomes, key=lambda outcome: (outcome.row.order, outcome.row.finished), reverse=True)
+        for outcome in newest_first:
+            if outcome.published:
+                self._move_tags(outcome, outcome.published)
+                self._undo_if_revoked(outcome, outcome.published)
+        return outcomes
 
-    def _undo_if_revoked(self, entry: PublishOutcome, published: Published) -> None:
+    def _put_or_refuse(
+        self, result: CellResult, failed: Mapping[str, CellResult], barred: Mapping[str, str]
+    ) -> PublishOutcome:
+        """Publish one image, unless it is refused. `failed` has the results that failed, by cell id."""
+        try:
+            if result.id in barred:
+                raise RefusedError("the gate did not pass it", barred[result.id])
+            if result.id in failed and result.status != "failed":
+                raise RefusedError("another build of this cell failed", _failed_checks(failed[result.id]))
+            return PublishOutcome(result, published=self.put(result))
+        except RefusedError as refusal:
+            if isinstance(refusal, RevokedError):  # a publish that raced the revocation may have been cut short
+                move_tags_back(self.repository, result)
+            if result.id in failed or result.id in barred:
+                refusal.hint = self._still_published(result)
+            return PublishOutcome(result, refusal=refusal)
+
+    def _undo_if_revoked(self, outcome: PublishOutcome, published: Published) -> None:
         """Take the tags off an image that was revoked while it was being published.
 
         A revocation is written before its tags are read, and here the tags are written before it is read.
@@ -111,13 +118,16 @@ class Publisher:
         try:
             self.repository.refuse_if_revoked(published.manifest)
         except RevokedError as refusal:
-            move_tags_back(self.repository, entry.row)
-            entry.published, entry.refusal = None, refusal
-            entry.tags, entry.held = [], {}
+            move_tags_back(self.repository, outcome.row)
+            outcome.published = None
+            outcome.refusal = refusal
+            outcome.tags = []
+            outcome.held = {}
 
-    def _still_published(self, row: CellResult) -> str:
+    def _still_published(self, result: CellResult) -> str:
+        """Return a hint on revoking a refused cell's image if it is published already, or else an empty text."""
         try:
-            tag = self.repository.examine(immutable_tag(row, self.level), self.level).tag
+            tag = self.repository.examine(immutable_tag(result, self.level), self.level).tag
         except RefusedError:
             return ""
         return (
@@ -125,18 +135,20 @@ class Publisher:
         )
 
     def put(self, row: CellResult) -> Published:
-        """All but the moving tags."""
+        """Upload an image under its immutable tag, sign it, and attach its SBOM and certificate.
+
+        Moving tags are set later, by `publish`. Raise RefusedError if the evidence falls short or the image is revoked.
+        """
         check_evidence(row, self.level)
-        tag, earlier = immutable_tag(row, self.level), {}
-        for level in LEVELS:
-            if manifest := self.registry.manifest(name := immutable_tag(row, level)):
-                if manifest.config_digest != row.config_digest:
-                    raise RefusedError(f"its immutable tag {name} was moved to another image")
-                self.repository.refuse_if_revoked(manifest)
-                earlier[name] = manifest
-        if tag not in earlier and earlier:
-            self.registry.put_manifest(tag, *earlier.values())
-        manifest = earlier.get(tag) or next(iter(earlier.values()), None) or self._upload(row, tag)
+        tag = immutable_tag(row, self.level)
+        existing = self._existing_manifests(row)
+        if tag in existing:
+            manifest = existing[tag]
+        elif existing:  # it is published at the other level, and needs only another tag
+            (manifest,) = existing.values()
+            self.registry.put_manifest(tag, manifest)
+        else:
+            manifest = self._upload(row, tag)
         body = predicate(row, self.level)
         attach(self.registry, manifest, SBOM, SBOM, canonical_json(sbom(row)))
         if self.cosign:
@@ -145,28 +157,43 @@ class Publisher:
         attach(self.registry, manifest, CERTIFICATE, IN_TOTO, certificate)
         return self.repository.examine(tag, self.level)
 
-    def _upload(self, row: CellResult, tag: str) -> Manifest:
-        assert row.config_digest
-        if row.staged:
-            source = Registry(self.registry.http, staged := Reference.parse(row.staged))
+    def _existing_manifests(self, result: CellResult) -> dict[str, Manifest]:
+        """Return the manifests under an image's immutable tags, by tag. Refuse a revoked or a different image."""
+        existing = {}
+        for level in LEVELS:
+            tag = immutable_tag(result, level)
+            if manifest := self.registry.manifest(tag):
+                if manifest.config_digest != result.config_digest:
+                    raise RefusedError(f"its immutable tag {tag} was moved to another image")
+                self.repository.refuse_if_revoked(manifest)
+                existing[tag] = manifest
+        return existing
+
+    def _upload(self, result: CellResult, tag: str) -> Manifest:
+        """Copy an image from its staging repository if it is still there, or else push it from this machine."""
+        assert result.config_digest
+        if result.staged:
+            staged = Reference.parse(result.staged)
+            source = Registry(self.registry.http, staged)
             manifest = source.manifest(staged.digest or staged.tag)
-            if manifest and manifest.config_digest == row.config_digest:
+            if manifest and manifest.config_digest == result.config_digest:
                 size = sum(layer["size"] for layer in manifest.document["layers"])
-                with self.progress.step(f"copy {row.id} from {source.name}", size) as advance:
+                with self.progress.step(f"copy {result.id} from {source.name}", size) as advance:
                     self.registry.copy(source, manifest, tag, advance)
                 return manifest
-        return self.uploader.push(row.id, row.config_digest, row.image, tag)
+        return self.uploader.push(result.id, result.config_digest, result.image, tag)
 
-    def _move_tags(self, entry: PublishOutcome, published: Published) -> None:
-        evidence = published.row.model_copy(update={"targets": entry.row.targets})
-        for tag in moving_tags(entry.row, self.level):
+    def _move_tags(self, outcome: PublishOutcome, published: Published) -> None:
+        """Point each of a cell's moving tags at its image, and record in the outcome those that are held back."""
+        evidence = published.row.model_copy(update={"targets": outcome.row.targets})
+        for tag in moving_tags(outcome.row, self.level):
             holder = None
             with contextlib.suppress(RefusedError):  # a tag with nothing valid behind it is free
                 holder = self.repository.examine(tag, self.level)
             if holder and holder.manifest == published.manifest:
-                entry.tags.append(tag)
-            elif reason := objection(holder.row if holder else None, evidence, self.level):
-                entry.held[tag] = reason
+                outcome.tags.append(tag)
+            elif reason := objection_to_move(holder.row if holder else None, evidence, self.level):
+                outcome.held[tag] = reason
             else:
                 self.registry.put_manifest(tag, published.manifest)
-                entry.tags.append(tag)
+                outcome.tags.append(tag)

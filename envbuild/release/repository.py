@@ -1,4 +1,4 @@
-"""A repository of published images, read without trusting its tags."""
+"""Reads a repository of published images. Its tags are not trusted: each image is checked against its certificates."""
 
 from __future__ import annotations
 
@@ -27,16 +27,19 @@ from envbuild.release.tags import ParsedTag, at_level, immutable_tag, level_of, 
 from envbuild.results.cell import CellResult, Level, merge, reaches
 from envbuild.solver.cell_id import extras_order
 
+# A signature is "unchecked" if the image has one and no key was given.
+Signature = Literal["checked", "unchecked", "none"]
+
 
 @dataclass(frozen=True)
 class Published:
-    """An image whose certificates hold."""
+    """A published image that has a valid certificate and is not revoked."""
 
     repository: str
     manifest: Manifest
     row: CellResult
     level: Level
-    signature: Literal["checked", "unchecked", "none"]
+    signature: Signature
 
     @property
     def reference(self) -> str:
@@ -44,24 +47,35 @@ class Published:
 
     @property
     def tag(self) -> str:
+        """The image's immutable tag."""
         return immutable_tag(self.row, self.level)
 
     def json(self) -> dict[str, Any]:
-        about = {"reference": self.reference, "tag": self.tag, "level": self.level, "signature": self.signature}
-        return {**about, "config_digest": self.row.config_digest, "cell": self.row.evidence_document()}
+        """Return the image as the commands' JSON documents have it."""
+        return {
+            "reference": self.reference,
+            "tag": self.tag,
+            "level": self.level,
+            "signature": self.signature,
+            "config_digest": self.row.config_digest,
+            "cell": self.row.evidence_document(),
+        }
 
 
 class RevokedError(RefusedError):
-    pass
+    """An image is refused because it was revoked."""
 
 
 class Repository:
+    """The published images under one name in a registry."""
+
     def __init__(self, name: str, http: Http, key: str | None = None) -> None:
-        """With a key, only what it has signed counts as evidence."""
+        """Open a repository by its name. Given a key, only what that key has signed counts as evidence."""
         reference = Reference.parse(name)
         if reference.tag or reference.digest:
             raise InputError(f"{name} names an image", hint=f"give the repository alone: {reference.name}")
-        self.name, self.registry = reference.name, Registry(http, reference)
+        self.name = reference.name
+        self.registry = Registry(http, reference)
         self.cosign = Cosign(key) if key else None
 
     @functools.cached_property
@@ -69,52 +83,61 @@ class Repository:
         return self.registry.tags()
 
     def listing(self, level: Level) -> list[ParsedTag]:
-        """The immutable tags, newest release first."""
-        found = [listed for tag in self.tags if level_of(tag) == level and (listed := parse_tag(tag))]
-        return sorted(found, key=lambda listed: (listed.order, extras_order(listed.id), listed.id), reverse=True)
+        """Return the immutable tags of a level, newest release first. The builds of one cell come together."""
+        parsed_tags = filter(None, (parse_tag(tag) for tag in self.tags if level_of(tag) == level))
+        return sorted(parsed_tags, key=lambda parsed: (parsed.order, extras_order(parsed.id), parsed.id), reverse=True)
 
     def examine(self, name: str, level: Level) -> Published:
-        """By tag or digest. Raises RefusedError, with the cause."""
-        if (manifest := self.registry.manifest(name)) is None:
+        """Return the image that a tag or digest names. Raise RefusedError unless it can be trusted at this level."""
+        manifest = self.registry.manifest(name)
+        if manifest is None:
             raise RefusedError("there is no such image")
         attached = referrers(self.registry, manifest.digest)
         self.refuse_if_revoked(manifest, attached)
         if reason := manifest.document.get("annotations", {}).get(REVOKED):
             raise RevokedError("its image was revoked", str(reason))
-        attestations = self.registry.manifest(signature_tag(manifest.digest))
-        layers = attestations.document.get("layers", ()) if attestations else ()
-        signed = any(layer.get("annotations", {}).get("predicateType") == PREDICATE_TYPE for layer in layers)
-        listed = [row for row in attached if row.get("artifactType") == CERTIFICATE]
-        if self.cosign and signed:
-            documents = self.cosign.statements(f"{self.name}@{manifest.digest}")
-        elif self.cosign and listed:
-            raise RefusedError("its certificate is not signed, and a key was given")
-        else:
-            documents = [read_attached(self.registry, referrer) for referrer in listed]
-        row = evidence_in(documents, manifest)
-        if not reaches(row.status, level):
+        certificates, signature = self._certificates(manifest, attached)
+        result = evidence_in(certificates, manifest)
+        if not reaches(result.status, level):
             raise RefusedError("it is only verified, not certified", hint="--level verified accepts that")
-        names = (manifest.digest, immutable_tag(row, level), *moving_tags(row, level))
-        if name not in names:
-            raise RefusedError("the tag was moved to another image", f"that image's own tag is {names[1]}")
-        return Published(
-            self.name, manifest, row, level, "checked" if self.cosign else "unchecked" if signed else "none"
-        )
+        true_tag = immutable_tag(result, level)
+        if name not in (manifest.digest, true_tag, *moving_tags(result, level)):
+            raise RefusedError("the tag was moved to another image", f"that image's own tag is {true_tag}")
+        return Published(self.name, manifest, result, level, signature)
+
+    def _certificates(self, image: Manifest, attached: Iterable[Descriptor]) -> tuple[list[bytes], Signature]:
+        """Return an image's certificates and the state of their signature. With a key, only signed ones are read."""
+        is_signed = self._is_signed(image)
+        if self.cosign and is_signed:
+            return self.cosign.statements(f"{self.name}@{image.digest}"), "checked"
+        descriptors = [referrer for referrer in attached if referrer.get("artifactType") == CERTIFICATE]
+        if self.cosign and descriptors:
+            raise RefusedError("its certificate is not signed, and a key was given")
+        certificates = [read_attached(self.registry, descriptor) for descriptor in descriptors]
+        return certificates, "unchecked" if is_signed else "none"
+
+    def _is_signed(self, image: Manifest) -> bool:
+        """Tell whether cosign has attached a certificate to an image, with whatever key."""
+        attestations = self.registry.manifest(signature_tag(image.digest))
+        layers = attestations.document.get("layers", ()) if attestations else ()
+        return any(layer.get("annotations", {}).get("predicateType") == PREDICATE_TYPE for layer in layers)
 
     def refuse_if_revoked(self, image: Manifest, attached: Iterable[Descriptor] | None = None) -> None:
         """Raise RevokedError if an image has a revocation, whoever made it and whether or not it is signed."""
-        for revocation in self.revocations(image, attached):
-            raise RevokedError("it was revoked", str(revocation.get("reason", "")))
+        if revocations := self.revocations(image, attached):
+            raise RevokedError("it was revoked", str(revocations[0].get("reason", "")))
 
     def revocations(self, image: Manifest, attached: Iterable[Descriptor] | None = None) -> list[dict[str, Any]]:
         """Return what each revocation of an image says. `attached` has its referrers, if they are at hand."""
         attached = referrers(self.registry, image.digest) if attached is None else attached
         digests = [referrer["digest"] for referrer in attached if referrer.get("artifactType") == REVOCATION]
-        if image.config_digest and (tagged := self.registry.manifest(revocation_tag(image.config_digest))):
+        tagged = self.registry.manifest(revocation_tag(image.config_digest)) if image.config_digest else None
+        if tagged:
             digests.append(tagged.digest)
         return [self._revocation({"digest": digest}) for digest in dict.fromkeys(digests)]
 
     def _revocation(self, referrer: Descriptor) -> dict[str, Any]:
+        """Return the body of a revocation. One that can't be read has an empty body, and still revokes."""
         with contextlib.suppress(ValueError, KeyError, TypeError):
             return dict(json.loads(read_attached(self.registry, referrer))["predicate"])
         return {}
@@ -122,28 +145,37 @@ class Repository:
     def valid(
         self, listing: Iterable[ParsedTag], level: Level, refused: dict[str, RefusedError]
     ) -> Iterator[Published]:
-        """One build of each cell, examined only when it is asked for: the one under the cell's id, else the latest."""
-        for cell_id, builds in groupby(listing, lambda listed: listed.id):
-            found = []
-            for listed in builds:
+        """Yield one trusted build of each listed cell, and note in `refused`, by tag, why others can't be trusted.
+
+        Of several builds, it is the one that is tagged with the cell's id, or else the one that was tested last.
+        The registry is not asked about a cell until the caller wants it.
+        """
+        for cell_id, builds in groupby(listing, lambda parsed: parsed.id):
+            trusted = []
+            for parsed in builds:
                 try:
-                    found.append(self.examine(listed.tag, level))
-                except RefusedError as error:
-                    refused[listed.tag] = error
-            current = self.registry.manifest(at_level(cell_id, level)) if len(found) > 1 else None
-            if found:
-                yield max(found, key=lambda it: (it.manifest == current, it.row.finished))
+                    trusted.append(self.examine(parsed.tag, level))
+                except RefusedError as refusal:
+                    refused[parsed.tag] = refusal
+            current = self.registry.manifest(at_level(cell_id, level)) if len(trusted) > 1 else None
+            if trusted:
+                yield max(trusted, key=lambda published: (published.manifest == current, published.row.finished))
 
 
 def evidence_in(documents: Iterable[bytes], image: Manifest) -> CellResult:
-    """Passes add up. The targets are those of the latest certificate, since a matrix may drop one."""
-    rows, refusals = [], []
+    """Merge an image's valid certificates into one result. Raise RefusedError if none is valid.
+
+    Their passes add up. The targets are those of the latest certificate, since a matrix may drop one.
+    """
+    results = []
+    refusals = []
     for document in documents:
         try:
-            rows.append(read_certificate(document, image))
-        except RefusedError as error:
-            refusals.append(error)
-    if not rows:
+            results.append(read_certificate(document, image))
+        except RefusedError as refusal:
+            refusals.append(refusal)
+    if not results:
         raise refusals[0] if refusals else RefusedError("it has no certificate")
-    latest = max(rows, key=lambda row: row.finished)
-    return merge(row for row in rows if row.id == latest.id)[0].model_copy(update={"targets": latest.targets})
+    latest = max(results, key=lambda result: result.finished)
+    (merged,) = merge(result for result in results if result.id == latest.id)
+    return merged.model_copy(update={"targets": latest.targets})

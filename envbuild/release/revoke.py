@@ -1,9 +1,13 @@
-"""Withdrawing a certificate, and moving the image's tags back."""
+"""Revokes a published image, and moves its moving tags back.
+
+A tag goes to its heir, the newest other image that may hold it. A tag with no heir goes to a tombstone, an empty image.
+"""
 
 from __future__ import annotations
 
 import gzip
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from envbuild.catalog.platform import AMD64
 from envbuild.errors import EnvbuildError
@@ -24,7 +28,7 @@ from envbuild.results.cell import LEVELS, CellResult, Level
 from envbuild.util.files import canonical_json
 from envbuild.util.tar import archive
 
-_MOST_MOVES = 5
+_MOST_MOVES = 5  # of one tag, while its heirs are being revoked too
 
 
 class Revoked(NamedTuple):
@@ -43,21 +47,28 @@ def revoke(repository: Repository, name: str, reason: str) -> Revoked:
         raise EnvbuildError(f"{repository.name} has no image {name}")
     earlier = _revoked_before(repository, name, reason, holder)
     image = earlier or holder
-    row = _cell_of(registry, image)
+    result = _result_of(registry, image)
     if not earlier:
-        _attach_revocation(repository, row, image, name, reason)
-    return Revoked(row, move_tags_back(repository, row), is_repeat=earlier is not None)
+        _attach_revocation(repository, result, image, name, reason)
+    return Revoked(result, move_tags_back(repository, result), is_repeat=earlier is not None)
 
 
-def _attach_revocation(repository: Repository, row: CellResult, image: Manifest, name: str, reason: str) -> None:
-    """The revocation notes where the named tag is about to go, so that a repeat of the command can be told."""
+def _attach_revocation(repository: Repository, result: CellResult, image: Manifest, name: str, reason: str) -> None:
+    """Attach a revocation to an image, under each manifest that it is published with.
+
+    The revocation notes where the named tag is about to go, so that a repeat of the command can be recognised.
+    """
     assert image.config_digest
-    registry, level = repository.registry, level_of(name)
-    heir = _heir(repository, row, name, level) if name in moving_tags(row, level) else None
+    registry = repository.registry
+    named_level = level_of(name)
+    heir = _heir(repository, result, name, named_level) if name in moving_tags(result, named_level) else None
     body = {"format": FORMAT, "reason": reason, "named": name, "heir": heir.manifest.digest if heir else None}
-    twins = filter(None, (registry.manifest(immutable_tag(row, level)) for level in LEVELS))
-    images = {twin.digest: twin for twin in (image, *twins) if twin.config_digest == image.config_digest}
-    for digest, manifest in images.items():
+    manifests = {image.digest: image}
+    for level in LEVELS:
+        manifest = registry.manifest(immutable_tag(result, level))
+        if manifest and manifest.config_digest == image.config_digest:
+            manifests[manifest.digest] = manifest
+    for digest, manifest in manifests.items():
         document = canonical_json(statement(registry.name, digest, body, "urn:envbuild:revocation"))
         artifact = attach(registry, manifest, REVOCATION, IN_TOTO, document)
         registry.put_manifest(revocation_tag(image.config_digest), artifact)
@@ -90,40 +101,56 @@ def _revoked_before(repository: Repository, name: str, reason: str, holder: Mani
     """
     level = level_of(name)
     is_tombstone = REVOKED in holder.document.get("annotations", {})
-    left_at = None if is_tombstone else holder.digest
-    found = []
-    for listed in repository.listing(level):
-        if name in moving_tags(listed, level) and (image := repository.registry.manifest(listed.tag)):
-            records = [(it.get("named"), it.get("reason"), it.get("heir")) for it in repository.revocations(image)]
-            if (name, reason, left_at) in records:
-                found.append(image)
-    if len(found) > 1:
-        found.sort(key=lambda image: _cell_of(repository.registry, image).finished, reverse=True)
-    return next(iter(found), None)
+    heir_digest = None if is_tombstone else holder.digest
+
+    def is_by_this_command(revocation: Mapping[str, Any]) -> bool:
+        is_same_command = revocation.get("named") == name and revocation.get("reason") == reason
+        return is_same_command and revocation.get("heir") == heir_digest
+
+    revoked = []
+    for parsed in repository.listing(level):
+        if name not in moving_tags(parsed, level):
+            continue
+        image = repository.registry.manifest(parsed.tag)
+        if image and any(map(is_by_this_command, repository.revocations(image))):
+            revoked.append(image)
+    if len(revoked) > 1:
+        return max(revoked, key=lambda image: _result_of(repository.registry, image).finished)
+    return revoked[0] if revoked else None
 
 
-def _cell_of(registry: Registry, image: Manifest) -> CellResult:
-    """An image that is revoked already has one too, so that an interrupted revocation can be finished."""
-    listed = [row for row in referrers(registry, image.digest) if row.get("artifactType") == CERTIFICATE]
+def _result_of(registry: Registry, image: Manifest) -> CellResult:
+    """Return the result in an image's certificates, even if it is revoked, so that a revocation can be resumed."""
+    attached = referrers(registry, image.digest)
+    descriptors = [referrer for referrer in attached if referrer.get("artifactType") == CERTIFICATE]
     try:
-        return evidence_in((read_attached(registry, row) for row in listed), image)
+        return evidence_in((read_attached(registry, descriptor) for descriptor in descriptors), image)
     except RefusedError as error:
         raise EnvbuildError(f"{registry.name}@{image.digest} has no certificate to withdraw", str(error)) from None
 
 
 def _heir(repository: Repository, revoked: CellResult, tag: str, level: Level) -> Published | None:
-    """A newer image that was kept from the tag for an architecture that it lacks is still kept from it."""
-    others = [listed for listed in repository.listing(level) if listed.tag != immutable_tag(revoked, level)]
-    listing = [listed for listed in others if tag in moving_tags(listed, level)]
-    for published in repository.valid(listing, level, {}):
-        row = published.row
-        if not row.untested(level) and (row.order <= revoked.order or not lost_architectures(revoked, row, level)):
+    """Return the newest trusted image that may take a moving tag from a revoked one, or None.
+
+    It must have passed on all its targets. One that is newer than the revoked image must also have all of that image's
+    architectures, as it would have needed to take the tag when it was published.
+    """
+    others = [parsed for parsed in repository.listing(level) if parsed.tag != immutable_tag(revoked, level)]
+    eligible = [parsed for parsed in others if tag in moving_tags(parsed, level)]
+    for published in repository.valid(eligible, level, {}):
+        result = published.row
+        if result.untested(level):
+            continue
+        if result.order <= revoked.order or not lost_architectures(revoked, result, level):
             return published
     return None
 
 
 def _tombstone(registry: Registry, reason: str) -> Manifest:
-    """Few registries can delete a tag, so one with no heir gets an empty image whose failure to start says why."""
+    """Upload an empty image that fails to start with a message that it was revoked, and return its manifest.
+
+    It takes a tag that has no heir, since few registries can delete a tag.
+    """
     layer = b"".join(archive([]))
     config = {
         "architecture": AMD64.oci,

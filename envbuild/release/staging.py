@@ -1,4 +1,7 @@
-"""Build once, test where the GPUs are: images that wait in a registry, with no claim attached."""
+"""Stages images: pushes them to a repository without a certificate, so that the hosts with GPUs can test one build.
+
+Throughout, the parameter `recipe` is the fingerprint of an image's inputs.
+"""
 
 from __future__ import annotations
 
@@ -13,34 +16,42 @@ from envbuild.release.upload import Uploader
 
 
 def staged_manifest(registry: Registry, cell_id: str, recipe: str) -> Manifest:
+    """Return the manifest of a cell's staged image. Raise MachineError if none was staged from these inputs."""
     manifest = registry.manifest(staged_tag(cell_id, recipe))
-    if manifest is None or manifest.config_digest is None:
-        other = any(re.fullmatch(rf"{re.escape(cell_id)}-[0-9a-f]+-staged", tag) for tag in registry.tags())
-        why = "it was staged from another lock, other [image] settings or another envbuild" if other else ""
-        hint = "use the same matrix.toml and envbuild.lock here" if other else "envbuild matrix --build --stage REPO"
-        raise MachineError(f"{registry.name} has no staged image of {cell_id}", why, hint)
-    return manifest
+    if manifest and manifest.config_digest is not None:
+        return manifest
+    what = f"{registry.name} has no staged image of {cell_id}"
+    if any(re.fullmatch(rf"{re.escape(cell_id)}-[0-9a-f]+-staged", tag) for tag in registry.tags()):
+        why = "it was staged from another lock, other [image] settings or another envbuild"
+        raise MachineError(what, why, "use the same matrix.toml and envbuild.lock here")
+    raise MachineError(what, "", "envbuild matrix --build --stage REPO")
 
 
 class Staging:
+    """A staging repository, which images are pushed to and pulled from."""
+
     def __init__(self, engine: Engine, uploader: Uploader) -> None:
-        self.engine, self.uploader = engine, uploader
-        self.registry, self.progress = uploader.registry, uploader.progress
+        self.engine = engine
+        self.uploader = uploader
+        self.registry = uploader.registry
+        self.progress = uploader.progress
 
     def find(self, cell_id: str, recipe: str, config_digest: str) -> str | None:
-        """The image's reference, by digest, if it is staged here."""
+        """Return an image's reference by digest if that very image is staged, or else None."""
         manifest = self.registry.manifest(staged_tag(cell_id, recipe))
-        return (
-            f"{self.registry.name}@{manifest.digest}" if manifest and manifest.config_digest == config_digest else None
-        )
+        if manifest and manifest.config_digest == config_digest:
+            return f"{self.registry.name}@{manifest.digest}"
+        return None
 
     def put(self, cell_id: str, recipe: str, config_digest: str, image: str) -> str:
+        """Push an image unless it is staged already, and return its reference. `image` is its name in the engine."""
         if reference := self.find(cell_id, recipe, config_digest):
             return reference
         manifest = self.uploader.push(cell_id, config_digest, image, staged_tag(cell_id, recipe))
         return f"{self.registry.name}@{manifest.digest}"
 
     def get(self, cell_id: str, recipe: str) -> tuple[Built, str]:
+        """Pull a cell's staged image unless the engine has it, and return the image with its reference."""
         manifest = staged_manifest(self.registry, cell_id, recipe)
         assert manifest.config_digest
         reference = f"{self.registry.name}@{manifest.digest}"

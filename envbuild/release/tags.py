@@ -1,4 +1,8 @@
-"""The names of a published image, and when a moving one may move."""
+"""The tags of published and staged images, and the rule for when a moving tag may move.
+
+An immutable tag names one build of one cell for good. A moving tag, such as torch-cu12, follows the newest image
+that fits it. At the level "verified", both kinds end in -verified.
+"""
 
 from __future__ import annotations
 
@@ -10,21 +14,25 @@ from packaging.version import InvalidVersion, Version
 from envbuild.results.cell import CellResult, Level, Order, order_of
 from envbuild.solver.cell_id import CELL_ID_PATTERN
 from envbuild.util.text import short_digest
-from envbuild.util.versions import ver
+from envbuild.util.versions import dotted, ver
 
 _VERIFIED = "-verified"
+_FINGERPRINT_DIGITS = 12
 _IMMUTABLE = re.compile(rf"(?P<id>{CELL_ID_PATTERN})-[0-9a-f]{{12}}(?:{_VERIFIED})?")
 
 
 def level_of(tag: str) -> Level:
+    """Return the level that a tag claims."""
     return "verified" if tag.endswith(_VERIFIED) else "certified"
 
 
 def at_level(tag: str, level: Level) -> str:
-    return tag + _VERIFIED * (level == "verified")
+    """Return a tag as it is written at a level."""
+    return tag + _VERIFIED if level == "verified" else tag
 
 
 def immutable_tag(row: CellResult, level: Level) -> str:
+    """Return the tag that names this one build: the cell's id and the start of the image's config digest."""
     return at_level(f"{row.id}-{short_digest(row.config_digest or '')}", level)
 
 
@@ -36,14 +44,17 @@ def revocation_tag(config_digest: str) -> str:
     return config_digest.replace(":", "-") + ".revoked"
 
 
-def staged_tag(cell_id: str, recipe: str) -> str:
-    """By the recipe, so that a host with another lock finds nothing rather than the wrong image."""
-    return f"{cell_id}-{recipe[:12]}-staged"
+def staged_tag(cell_id: str, image_fingerprint: str) -> str:
+    """Return the tag of a staged image.
+
+    It names the image's inputs, so that a host with another lock finds nothing rather than the wrong image.
+    """
+    return f"{cell_id}-{image_fingerprint[:_FINGERPRINT_DIGITS]}-staged"
 
 
 @dataclass(frozen=True)
 class ParsedTag:
-    """What an immutable tag says by itself."""
+    """An immutable tag, with the cell's id and versions that it spells out."""
 
     tag: str
     id: str
@@ -60,48 +71,62 @@ class ParsedTag:
 
 
 def parse_tag(tag: str) -> ParsedTag | None:
-    if (found := _IMMUTABLE.fullmatch(tag)) is None:
+    """Read an immutable tag. Return None for any other tag."""
+    match = _IMMUTABLE.fullmatch(tag)
+    if match is None:
         return None
     try:
-        Version(found["version"])
+        Version(match["version"])
     except InvalidVersion:
         return None
-    return ParsedTag(tag, **found.groupdict())
+    return ParsedTag(tag, **match.groupdict())
 
 
 def moving_tags(cell: CellResult | ParsedTag, level: Level) -> list[str]:
-    """A cell with an unusual build, extra axes or no CUDA has its id alone."""
-    name, (version, cuda, _, python) = cell.framework, cell.order
-    series, tags = f"{name}{version.major}.{version.minor}-cu{cuda[0]}", [cell.id]
-    if cell.id.startswith(f"{name}{cell.version}-cu") and cell.id.endswith(f"-py{cell.python}"):
-        tags += [f"{series}-py{'.'.join(map(str, python[:2]))}", series, f"{name}-cu{cuda[0]}"]
-    return [at_level(tag, level) for tag in tags[: 1 if version.is_prerelease else None]]
+    """Return the moving tags that a cell's image may hold: its id, then the likes of torch2.8-cu12-py3.12 and shorter.
+
+    A prerelease, or a cell with an unusual build, extra axes or no CUDA, has its id alone.
+    """
+    version, cuda, _, python = cell.order
+    is_usual = cell.id.startswith(f"{cell.framework}{cell.version}-cu") and cell.id.endswith(f"-py{cell.python}")
+    tags = [cell.id]
+    if is_usual and not version.is_prerelease:
+        series = f"{cell.framework}{version.major}.{version.minor}-cu{cuda[0]}"
+        tags += [f"{series}-py{dotted(python[:2])}", series, f"{cell.framework}-cu{cuda[0]}"]
+    return [at_level(tag, level) for tag in tags]
 
 
 def lost_architectures(old: CellResult, new: CellResult, level: Level) -> list[str]:
-    """Those that the old image can run on and the new can't, or that only the old one was certified on."""
+    """Return the compute capabilities that a move from the old image to the new would lose.
 
-    def tested(row: CellResult) -> set[str]:
-        return {run.capability for run in row.passes("certified") if run.capability and level == "certified"}
+    Those are the ones that only the old image can run on and, at the level "certified", that only it was certified on.
+    """
+    old_certified = _certified_capabilities(old) if level == "certified" else set()
+    new_certified = _certified_capabilities(new) if level == "certified" else set()
+    unsupported = set(old.architectures) - set(new.architectures) - new_certified
+    uncertified = old_certified - new_certified
+    return sorted(unsupported | uncertified, key=ver)
 
-    lost = set(old.architectures) - {*new.architectures, *tested(new)} | tested(old) - tested(new)
-    return sorted(lost, key=ver)
 
-
-def objection(holder: CellResult | None, row: CellResult, level: Level) -> str | None:
-    """Why a moving tag may not go from its holder to this image."""
-    if untested := row.untested(level):
-        return f"{row.id} has not passed on {'; '.join(untested)} yet"
+def objection_to_move(holder: CellResult | None, result: CellResult, level: Level) -> str | None:
+    """Return why a moving tag may not go from its present holder to this result's image, or None if it may."""
+    if untested := result.untested(level):
+        return f"{result.id} has not passed on {'; '.join(untested)} yet"
     if holder is None:
         return None
-    if row.order < holder.order:
+    if result.order < holder.order:
         return f"it is on the newer {holder.id}"
-    if row.order == holder.order and _first_run(row) < _first_run(holder):
+    if result.order == holder.order and _first_tested(result) < _first_tested(holder):
         return f"it is on a later build of {holder.id}"
-    if lost := lost_architectures(holder, row, level):
+    if lost := lost_architectures(holder, result, level):
         return f"it would lose compute capability {', '.join(lost)}, which {holder.id} has"
     return None
 
 
-def _first_run(row: CellResult) -> str:
-    return min((run.finished or "" for run in row.runs), default="")
+def _certified_capabilities(result: CellResult) -> set[str]:
+    return {run.capability for run in result.passes("certified") if run.capability}
+
+
+def _first_tested(result: CellResult) -> str:
+    """Return the time at which an image's first run ended, which tells the later of two builds."""
+    return min((run.finished or "" for run in result.runs), default="")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from envbuild.engine import Engine
 from envbuild.errors import MachineError
@@ -15,54 +15,74 @@ from envbuild.util.locks import KeyedLock
 from envbuild.util.pools import thread_pool
 from envbuild.util.progress import Advance, Progress
 
-AT_ONCE = 3
+_UPLOADS_AT_ONCE = 3
 
 
 class Uploader:
+    """Pushes images to one repository. Threads may share it, and a layer that their images share is sent once."""
+
     def __init__(self, registry: Registry, store: Store, progress: Progress, engine: Callable[[], Engine]) -> None:
-        """`engine` is called only if the cache has lost a part of an image."""
+        """Prepare to push. `engine` is called only if the cache has lost a part of an image."""
+        self.registry = registry
+        self.store = store
+        self.progress = progress
         self._engine = engine
-        self.registry, self.store, self.progress = registry, store, progress
-        self._turns = KeyedLock()
-        self._there: set[str] = set()
+        self._blob_locks = KeyedLock()
+        self._uploaded: set[str] = set()  # the digests of the blobs that the registry is known to have
 
     def push(self, cell_id: str, config_digest: str, image: str | None, tag: str) -> Manifest:
-        """`image` is its name in the engine. Returns the manifest, having seen that it is of that very image."""
-        blueprint = find_blueprint(config_digest)
-        if not (blueprint and blueprint.config_digest == config_digest and self._from_cache(cell_id, blueprint, tag)):
-            self._through_engine(cell_id, config_digest, image, tag)
+        """Push an image under a tag, check that the tag names that very image, and return its manifest.
+
+        `image` is its name in the engine.
+        """
+        if not self._push_from_cache(cell_id, config_digest, tag):
+            self._push_through_engine(cell_id, config_digest, image, tag)
         manifest = self.registry.manifest(tag)
         if manifest is None or manifest.config_digest != config_digest:
             raise MachineError(f"{self.registry.name}:{tag} is not the image that was pushed", hint="run again")
         return manifest
 
-    def _from_cache(self, cell_id: str, blueprint: Blueprint, tag: str) -> bool:
-        blobs: list[tuple[Layer, Descriptor]] = []
-        for layer, diff_id in zip(blueprint.layers, blueprint.diff_ids, strict=True):
-            if not (known := layer.digests) or known.digest != diff_id:
-                return False
-            blobs.append((layer, {"mediaType": f"{LAYER}+gzip", "digest": known.gzip_digest, "size": known.gzip_size}))
-        missing = [(layer, blob) for layer, blob in blobs if not self._has(blob)]
+    def _push_from_cache(self, cell_id: str, config_digest: str, tag: str) -> bool:
+        """Push an image from the cache. Return False, having sent nothing, if the cache lacks a part that is needed."""
+        blueprint = find_blueprint(config_digest)
+        if not blueprint or blueprint.config_digest != config_digest:
+            return False
+        blobs = _layer_blobs(blueprint)
+        if blobs is None:
+            return False
+        missing = [(layer, blob) for layer, blob in blobs if not self._is_uploaded(blob)]
         if not all(layer.is_at_hand(self.store) for layer, _ in missing):
             return False
-        size, pool = sum(blob["size"] for _, blob in missing), thread_pool(AT_ONCE)
-        try:
-            with self.progress.step(f"push {cell_id} (up to {human_size(size)} new)", size) as advance:
-                for sending in [pool.submit(self._send, layer, blob, advance) for layer, blob in missing]:
-                    sending.result()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-        config = self.registry.put_bytes(CONFIG, blueprint.document)
-        document = {"schemaVersion": 2, "mediaType": MANIFEST, "config": config, "layers": [it for _, it in blobs]}
+        self._upload_layers(cell_id, missing)
+        document = {
+            "schemaVersion": 2,
+            "mediaType": MANIFEST,
+            "config": self.registry.put_bytes(CONFIG, blueprint.document),
+            "layers": [blob for _, blob in blobs],
+        }
         self.registry.put_manifest(tag, Manifest(canonical_json(document), MANIFEST))
         return True
 
-    def _has(self, blob: Descriptor) -> bool:
-        if blob["digest"] not in self._there and self.registry.has_blob(blob["digest"]):
-            self._there.add(blob["digest"])
-        return blob["digest"] in self._there
+    def _is_uploaded(self, blob: Descriptor) -> bool:
+        if blob["digest"] not in self._uploaded and self.registry.has_blob(blob["digest"]):
+            self._uploaded.add(blob["digest"])
+        return blob["digest"] in self._uploaded
 
-    def _send(self, layer: Layer, blob: Descriptor, advance: Advance) -> None:
+    def _upload_layers(self, cell_id: str, blobs: Sequence[tuple[Layer, Descriptor]]) -> None:
+        """Upload layers, a few at a time. A failure cancels those that have not begun."""
+        size = sum(blob["size"] for _, blob in blobs)
+        pool = thread_pool(_UPLOADS_AT_ONCE)
+        try:
+            with self.progress.step(f"push {cell_id} (up to {human_size(size)} new)", size) as advance:
+                uploads = [pool.submit(self._upload_layer, layer, blob, advance) for layer, blob in blobs]
+                for upload in uploads:
+                    upload.result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _upload_layer(self, layer: Layer, blob: Descriptor, advance: Advance) -> None:
+        """Compress and upload one layer, reporting each block to `advance`."""
+
         def blocks() -> Iterator[bytes]:
             for block in layer.gzipped():
                 if self.registry.http.stopped.is_set():
@@ -70,11 +90,12 @@ class Uploader:
                 advance(len(block))
                 yield block
 
-        with self._turns[blob["digest"]]:
+        with self._blob_locks[blob["digest"]]:
             self.registry.put_blob(blob, blocks)
-            self._there.add(blob["digest"])
+            self._uploaded.add(blob["digest"])
 
-    def _through_engine(self, cell_id: str, config_digest: str, name: str | None, tag: str) -> None:
+    def _push_through_engine(self, cell_id: str, config_digest: str, name: str | None, tag: str) -> None:
+        """Have the engine push its copy of an image. Raise MachineError if it doesn't have that very image."""
         engine = self._engine()
         image = engine.image(name) if name else None
         if image is None or engine.config_digest(image) != config_digest:
@@ -83,3 +104,14 @@ class Uploader:
             raise MachineError(f"the image of {cell_id} that passed is not here", why, hint)
         with self.progress.step(f"push {cell_id} through the engine"):
             engine.push(image.id, self.registry.name, tag)
+
+
+def _layer_blobs(blueprint: Blueprint) -> list[tuple[Layer, Descriptor]] | None:
+    """Pair each layer with the descriptor of its gzipped form. Return None if any digest is unknown or differs."""
+    blobs: list[tuple[Layer, Descriptor]] = []
+    for layer, diff_id in zip(blueprint.layers, blueprint.diff_ids, strict=True):
+        digests = layer.digests
+        if not digests or digests.digest != diff_id:
+            return None
+        blobs.append((layer, {"mediaType": f"{LAYER}+gzip", "digest": digests.gzip_digest, "size": digests.gzip_size}))
+    return blobs

@@ -1,4 +1,7 @@
-"""Results as a page, a job summary or JUnit XML. Whatever text they hold stays text."""
+"""Shows results as an HTML page, a Markdown job summary or JUnit XML. This module has the parts that they share.
+
+Each format escapes the text that results hold, so none of it can act as markup.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ from envbuild.results.cell import CellResult
 from envbuild.results.history import is_at_least_as_strong
 from envbuild.results.run import Run, Status
 from envbuild.solver.cell_id import framework_title
+from envbuild.util.text import plural
 from envbuild.util.versions import ver
 
 LABELS: dict[Status, str] = {
@@ -20,35 +24,36 @@ LABELS: dict[Status, str] = {
     "planned": "planned",
     "rejected": "rejected",
 }
+_CHANGES = {
+    "suite": "the smoke suite has changed",
+    "settings": "the cell's packages, settings or checks have changed",
+    "image": "the image was built anew",
+}
+_AFTER_EVERY_PYTHON = "99"  # sorts the column of the cells that have no Python last
 
 
 def label_of(status: Status, runs: Sequence[Run]) -> str:
+    """Return the label for a cell with this status and these runs."""
     if status == "verified" and any(run.device == "gpu" and not run.error for run in runs):
         return "verified (GPU)"  # it ran there, but with data that can't certify
     return LABELS[status]
 
 
 def tally(statuses: Sequence[Status]) -> str:
+    """Count cells by status, as in "3 cells: 2 certified, 1 failed."."""
     counts = Counter(statuses)
     parts = [f"{counts[status]} {status}" for status in LABELS if counts[status]]
-    return f"{len(statuses)} cell{'s' * (len(statuses) != 1)}" + (f": {', '.join(parts)}." if parts else ".")
+    total = plural(len(statuses), "cell")
+    return f"{total}: {', '.join(parts)}." if parts else f"{total}."
 
 
 def where(run: Run) -> str:
+    """Describe the hardware of a run, in words that can follow "on"."""
     if run.device == "cpu":
         return "the CPU"
-    return (
-        f"{run.gpu_count} x {run.gpu}, driver {run.driver}"
-        if run.gpu
-        else f"a GPU run{f' for {run.target}' * bool(run.target)}"
-    )
-
-
-_CHANGES = {
-    "suite": "the smoke suite has changed",
-    "settings": "the cell's packages, settings or checks have changed",
-    "image": "the image was built anew",
-}
+    if run.gpu:
+        return f"{run.gpu_count} x {run.gpu}, driver {run.driver}"
+    return f"a GPU run for {run.target}" if run.target else "a GPU run"
 
 
 def outdated_notes(runs: Sequence[Run], outdated_runs: Sequence[Run]) -> list[str]:
@@ -64,20 +69,30 @@ def outdated_notes(runs: Sequence[Run], outdated_runs: Sequence[Run]) -> list[st
 
 
 def axes_text(axes: Mapping[str, str | None]) -> str:
+    """Return a cell's extra axes as text, such as "numpy 1.26, gcc 11"."""
     return ", ".join(f"{name} {value or ''}".strip() for name, value in axes.items())
 
 
 @dataclass(frozen=True)
 class Grid:
-    headings: list[str]
+    """Results as a table, with a column for each Python and a line for each combination of the other axes."""
+
+    headings: list[str]  # of the columns that come before the Pythons
     pythons: list[str]
-    lines: dict[tuple[str, ...], dict[str, CellResult]]  # by what the headings name, and then by Python
+    lines: dict[tuple[str, ...], dict[str, CellResult]]  # by the texts under the headings, and then by Python
 
     @classmethod
-    def of(cls, rows: Sequence[CellResult]) -> Grid:
+    def of(cls, results: Sequence[CellResult]) -> Grid:
+        """Arrange results. The column for extra axes is there only if a cell has some."""
+        has_extra_axes = any(result.axes for result in results)
+        headings = ["Framework", "CUDA", "cuDNN"]
+        if has_extra_axes:
+            headings.append("With")
         lines: dict[tuple[str, ...], dict[str, CellResult]] = {}
-        headings = ["Framework", "CUDA", "cuDNN", *["With"] * any(row.axes for row in rows)]
-        for row in rows:
-            key = framework_title(row.id, row.framework), row.cuda or "-", row.cudnn or "-", axes_text(row.axes) or "-"
-            lines.setdefault(key[: len(headings)], {})[row.python or ""] = row
-        return cls(headings, sorted({row.python or "" for row in rows}, key=lambda text: ver(text or "99")), lines)
+        for result in results:
+            texts = [framework_title(result.id, result.framework), result.cuda or "-", result.cudnn or "-"]
+            if has_extra_axes:
+                texts.append(axes_text(result.axes) or "-")
+            lines.setdefault(tuple(texts), {})[result.python or ""] = result
+        pythons = {result.python or "" for result in results}
+        return cls(headings, sorted(pythons, key=lambda python: ver(python or _AFTER_EVERY_PYTHON)), lines)

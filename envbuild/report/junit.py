@@ -1,59 +1,98 @@
-"""JUnit XML: a suite for each run, and a case for each check."""
+"""Writes results as JUnit XML, with a test suite for each run and a test case for each check."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from typing import Literal, NamedTuple
 from xml.etree import ElementTree
 
 from envbuild.report import where
 from envbuild.results.cell import CellResult
 from envbuild.results.gate import GateReport
-from envbuild.results.run import Run
+from envbuild.results.run import Check, Run
 
-_Case = tuple[str, str | None, str, float]  # name, what went wrong, detail, seconds
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")  # characters that XML can't hold
+
+_Problem = Literal["failure", "error", "skipped"]  # JUnit's elements for a case that did not pass
 
 
-def _cases(run: Run) -> list[_Case]:
-    cases: list[_Case] = [
-        (it.name, "failure" if it.blocks else "skipped" if it.status == "skip" else None, it.detail, it.seconds)
-        for it in run.checks
-    ]
-    if run.error:
-        cases.append(("run", "error", run.error, 0))
-    elif run.status == "failed" and not run.failures:
-        cases.append(("run", "failure", "Checks that every run needs are missing.", 0))
-    return cases
+class _Case(NamedTuple):
+    """A JUnit test case. One that passed has no problem."""
+
+    name: str
+    problem: _Problem | None
+    detail: str
+    seconds: float = 0
 
 
 def junit(rows: Sequence[CellResult], gates: Sequence[GateReport] = (), gaps: Sequence[str] = ()) -> str:
+    """Return the XML document for these results. A red gate is a failure, and each gap in the shards is an error."""
     root = ElementTree.Element("testsuites", name="envbuild")
     if gaps:
-        _add_suite(root, "error", "shards", [("whole", "error", gap, 0) for gap in gaps])
+        _add_suite(root, "error", "shards", [_Case("whole", "error", gap) for gap in gaps])
     for gate in gates:
-        verdict: _Case = ("gate", "failure" if gate.verdict == "red" else None, gate.summary, 0)
+        verdict = _Case("gate", "failure" if gate.verdict == "red" else None, gate.summary)
         _add_suite(root, gate.verdict, "gate", [verdict])
-    for row in rows:
-        for run in row.runs:
-            advice = "".join(f"\n{it.cause}: {it.explanation} {it.fix}" for it in run.diagnosis[:1])
-            _add_suite(root, row.status, f"{row.id} on {where(run)}", _cases(run), advice)
-        if not row.runs:
-            why = "; ".join(reason.message for reason in row.reasons) or "not run"
-            _add_suite(root, row.status, row.id, [(row.status, "skipped", why, 0)])
-    for count in ("tests", "failures", "errors", "skipped"):
-        root.set(count, str(sum(int(suite.attrib[count]) for suite in root)))
+    for result in rows:
+        _add_cell(root, result)
+    for attribute in ("tests", "failures", "errors", "skipped"):
+        total = sum(int(suite.attrib[attribute]) for suite in root)
+        root.set(attribute, str(total))
     ElementTree.indent(root)
     text = ElementTree.tostring(root, "unicode", xml_declaration=True)
-    return re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]", "?", text) + "\n"  # XML can't hold these
+    return _NOT_IN_XML.sub("?", text) + "\n"
+
+
+def _add_cell(root: ElementTree.Element, result: CellResult) -> None:
+    """Add a suite for each of a cell's runs. A cell with no run gets one skipped case, which says why."""
+    for run in result.runs:
+        _add_suite(root, result.status, f"{result.id} on {where(run)}", _cases(run), _advice(run))
+    if not result.runs:
+        why = "; ".join(reason.message for reason in result.reasons) or "not run"
+        _add_suite(root, result.status, result.id, [_Case(result.status, "skipped", why)])
+
+
+def _cases(run: Run) -> list[_Case]:
+    """Return a case for each check, and one for the run itself if it went wrong in a way that no check shows."""
+    cases = [_Case(check.name, _problem_of(check), check.detail, check.seconds) for check in run.checks]
+    if run.error:
+        cases.append(_Case("run", "error", run.error))
+    elif run.status == "failed" and not run.failures:
+        cases.append(_Case("run", "failure", "Checks that every run needs are missing."))
+    return cases
+
+
+def _problem_of(check: Check) -> _Problem | None:
+    if check.blocks:
+        return "failure"
+    return "skipped" if check.status == "skip" else None
+
+
+def _advice(run: Run) -> str:
+    """Return a run's first diagnosis as a line to add to its failures, or "" if it has none."""
+    if not run.diagnosis:
+        return ""
+    diagnosis = run.diagnosis[0]
+    return f"\n{diagnosis.cause}: {diagnosis.explanation} {diagnosis.fix}"
 
 
 def _add_suite(root: ElementTree.Element, status: str, name: str, cases: Sequence[_Case], advice: str = "") -> None:
-    kinds = [kind for _, kind, _, _ in cases]
-    counts = {"failures": kinds.count("failure"), "errors": kinds.count("error"), "skipped": kinds.count("skipped")}
-    attributes = {"name": name, "tests": len(cases), **counts, "time": round(sum(case[3] for case in cases), 3)}
-    suite = ElementTree.SubElement(root, "testsuite", {key: str(value) for key, value in attributes.items()})
-    ElementTree.SubElement(ElementTree.SubElement(suite, "properties"), "property", name="status", value=status)
-    for check, kind, detail, seconds in cases:
-        case = ElementTree.SubElement(suite, "testcase", classname=name, name=check, time=str(seconds))
-        if kind:
-            ElementTree.SubElement(case, kind, message=detail).text = detail + advice * (kind != "skipped")
+    """Add a suite of cases, with `status` as a property. The advice follows the text of each failure and error."""
+    problems = [case.problem for case in cases]
+    attributes = {
+        "name": name,
+        "tests": str(len(cases)),
+        "failures": str(problems.count("failure")),
+        "errors": str(problems.count("error")),
+        "skipped": str(problems.count("skipped")),
+        "time": str(round(sum(case.seconds for case in cases), 3)),
+    }
+    suite = ElementTree.SubElement(root, "testsuite", attributes)
+    properties = ElementTree.SubElement(suite, "properties")
+    ElementTree.SubElement(properties, "property", name="status", value=status)
+    for case in cases:
+        element = ElementTree.SubElement(suite, "testcase", classname=name, name=case.name, time=str(case.seconds))
+        if case.problem:
+            problem = ElementTree.SubElement(element, case.problem, message=case.detail)
+            problem.text = case.detail if case.problem == "skipped" else case.detail + advice

@@ -1,4 +1,7 @@
-"""Cells as results files and certificates hold them, for the commands that have no matrix to go by."""
+"""The stored result of one cell, as results files and certificates hold it.
+
+A result describes its cell in full, so commands such as `publish` and `report` need no matrix file.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ Order = tuple[Version, Ver, Ver, Ver]
 
 
 def selects(only: Sequence[str], cell_id: str, framework: str) -> bool:
-    """--only: globs, also separated by commas, on a cell's id or its framework."""
+    """Tell whether --only selects a cell. Each of its texts has globs, split by commas, on the id or the framework."""
     return not only or any(map(_globs(tuple(only)).match, (cell_id, framework)))
 
 
@@ -38,20 +41,24 @@ def require_matches(only: Sequence[str], cells: Sequence[Cell | CellResult]) -> 
 
 @functools.cache
 def _globs(only: tuple[str, ...]) -> re.Pattern[str]:
+    """Return one pattern that matches whatever any glob of --only does."""
     return re.compile("|".join(fnmatch.translate(glob.strip().lower()) for text in only for glob in text.split(",")))
 
 
 def reaches(status: Status, level: Level) -> bool:
+    """Tell whether a status is a pass at this level or a higher one."""
     return status in ("certified", level)
 
 
 def order_of(version: str | None, *axes: str | None) -> Order:
-    """Newer is greater: by the framework's release, then CUDA, cuDNN and Python."""
+    """Return a key by which newer sorts later: the framework's release, then the `axes` CUDA, cuDNN and Python."""
     cuda, cudnn, python = (ver(text or "0") for text in axes)
     return Version(version or "0"), cuda, cudnn, python
 
 
 class StoredReason(Record):
+    """What one of the solver's rules holds against a cell or a target."""
+
     rule: str
     axis: str
     message: str
@@ -59,6 +66,8 @@ class StoredReason(Record):
 
 
 class StoredTarget(Record):
+    """A machine that the matrix is meant for, and whether the cell serves it."""
+
     name: str
     served: bool = True
     reasons: tuple[StoredReason, ...] = ()
@@ -74,32 +83,44 @@ class StoredTarget(Record):
 
     @property
     def label(self) -> str:
-        """Two targets may differ in nothing but their count."""
-        return self.name + f", {self.gpus} GPUs" * ((self.gpus or 1) > 1)
+        """The name with any count of GPUs, since two targets may differ in nothing else."""
+        if self.gpus and self.gpus > 1:
+            return f"{self.name}, {self.gpus} GPUs"
+        return self.name
 
     def is_covered_by(self, run: Run) -> bool:
-        """The same model, as many GPUs, and no newer a driver branch: what passes on one passes on the next."""
-        return (
-            run.gpu_count >= (self.gpus or 1)
-            and self.capability in (None, run.capability)
-            and (self.gpu is None or is_model(run, self.gpu))
-            and (not self.driver or bool(run.driver and _branch(run.driver) <= _branch(self.driver)))
-        )
+        """Tell whether a run speaks for this target.
+
+        It needs the same GPU model, at least as many GPUs, and a driver branch that is no newer than the target's.
+        An older branch will do, since what passes on one branch passes on the next.
+        """
+        if run.gpu_count < (self.gpus or 1):
+            return False
+        if self.capability not in (None, run.capability):
+            return False
+        if self.gpu is not None and not is_model(run, self.gpu):
+            return False
+        if not self.driver:
+            return True
+        return bool(run.driver and _driver_branch(run.driver) <= _driver_branch(self.driver))
 
 
 def is_model(run: Run, name: str) -> bool:
-    """A model that the catalog lacks is known by its words."""
+    """Tell whether a run had this GPU model. A model that the catalog lacks is matched by the words of its name."""
     try:
         return find_gpu(run.gpu or "").name == name
     except InputError:
         return set(re.findall(r"\w+", name.lower())) <= set(re.findall(r"\w+", (run.gpu or "").lower()))
 
 
-def _branch(driver: str) -> str:
+def _driver_branch(driver: str) -> str:
+    """Return a driver's first number, padded so that branches can be compared as text."""
     return driver.partition(".")[0].zfill(6)
 
 
 class StoredFile(Record):
+    """A locked wheel or conda package in an image."""
+
     filename: str
     name: str
     version: str
@@ -109,6 +130,8 @@ class StoredFile(Record):
 
 
 class StoredSource(Record):
+    """An archive or a git commit that an image's build steps were given."""
+
     name: str
     sha256: str | None = None
     commit: str | None = None
@@ -169,8 +192,8 @@ class CellResult(Record):
 
     def document(self) -> dict[str, Any]:
         """Return the cell as a results file and `matrix --json` have it."""
-        has_image = self.image and self.lock
-        document = self.model_dump(mode="json", exclude=set() if has_image else {"staged", "architectures", "lock"})
+        left_out = set() if self.image and self.lock else {"staged", "architectures", "lock"}
+        document = self.model_dump(mode="json", exclude=left_out)
         for target, stored in zip(self.targets, document["targets"], strict=True):
             stored["certified"] = self.is_certified_on(target)
         return document
@@ -186,35 +209,48 @@ class CellResult(Record):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def status(self) -> Status:
+        """The status that the runs give. A cell without runs is rejected or planned."""
         return "rejected" if self.reasons and not self.runs else cell_status(self.runs)
 
     @property
     def config_digest(self) -> str | None:
-        """Merged results may hold runs of several images. This is the latest of those that gave the status."""
+        """The digest of the image that was tested.
+
+        Merged results may hold runs of several images. It is then that of the latest run which gave the status.
+        """
         runs = [run for run in self.runs if run.config_digest]
-        return (
-            max(runs, key=lambda run: (run.status == self.status, run.finished or "")).config_digest if runs else None
-        )
+        if not runs:
+            return None
+        deciding_run = max(runs, key=lambda run: (run.status == self.status, run.finished or ""))
+        return deciding_run.config_digest
 
     @property
     def images(self) -> int:
+        """The number of different images that the runs tested."""
         return len({run.config_digest for run in self.runs if run.config_digest})
 
     @property
     def order(self) -> Order:
+        """A key by which the newer of two cells sorts later."""
         return order_of(self.version, self.cuda, self.cudnn, self.python)
 
     @property
     def finished(self) -> str:
+        """The time at which the latest run ended, or "" if none has."""
         return max((run.finished or "" for run in self.runs), default="")
 
     def passes(self, level: Level, target: StoredTarget | None = None) -> list[Run]:
-        """A verified run speaks for every target, since it holds the binaries against each."""
+        """Return the runs that reach a level, on the target if one is given.
+
+        At the level "verified" a run speaks for every target, since it checks the binaries against each of them.
+        """
         runs = [run for run in self.runs if reaches(run.status, level)]
-        return [run for run in runs if level == "verified" or target is None or target.is_covered_by(run)]
+        if level == "verified" or target is None:
+            return runs
+        return [run for run in runs if target.is_covered_by(run)]
 
     def untested(self, level: Level) -> list[str]:
-        """The targets that it serves and has not passed on."""
+        """Name the targets that the cell serves and has not passed on at this level."""
         return [target.name for target in self.targets if target.served and not self.passes(level, target)]
 
 
@@ -226,23 +262,33 @@ def _stored_reason(reason: Reason) -> StoredReason:
 _stored_target = functools.lru_cache(4096)(StoredTarget.of)
 
 
-def merge(rows: Iterable[CellResult], key: Callable[[CellResult], Hashable] = lambda row: row.id) -> list[CellResult]:
-    """Runs add up, and so do targets and ignored rules. The rest comes from the row that ran last."""
+def merge(
+    rows: Iterable[CellResult], key: Callable[[CellResult], Hashable] = lambda result: result.id
+) -> list[CellResult]:
+    """Combine the results that have the same key, which by default is the cell's id.
+
+    Runs, targets and ignored rules add up. The rest comes from the result that ran last.
+    """
     groups: dict[Hashable, list[CellResult]] = {}
-    for row in rows:
-        groups.setdefault(key(row), []).append(row)
-    return list(map(_merged, groups.values()))
+    for result in rows:
+        groups.setdefault(key(result), []).append(result)
+    return [_merge_group(group) for group in groups.values()]
 
 
-def _merged(rows: Sequence[CellResult]) -> CellResult:
-    rows = sorted(rows, key=lambda row: (bool(row.runs), row.finished, bool(row.reasons)))
-    targets = {it.model_dump_json(): it for row in rows for it in row.targets}
-    return rows[-1].model_copy(
+def _merge_group(results: Sequence[CellResult]) -> CellResult:
+    """Combine several results of one cell into one."""
+    oldest_first = sorted(results, key=lambda result: (bool(result.runs), result.finished, bool(result.reasons)))
+    return oldest_first[-1].model_copy(
         update={
-            "runs": tuple({run.model_dump_json(): run for row in rows for run in row.runs}.values()),
-            "outdated_runs": tuple({run.model_dump_json(): run for row in rows for run in row.outdated_runs}.values()),
-            "targets": tuple(targets.values()),
-            "ignored_rules": tuple(dict.fromkeys(reason for row in rows for reason in row.ignored_rules)),
-            "staged": next((row.staged for row in reversed(rows) if row.staged), None),
+            "runs": _distinct(run for result in oldest_first for run in result.runs),
+            "outdated_runs": _distinct(run for result in oldest_first for run in result.outdated_runs),
+            "targets": _distinct(target for result in oldest_first for target in result.targets),
+            "ignored_rules": _distinct(reason for result in oldest_first for reason in result.ignored_rules),
+            "staged": next((result.staged for result in reversed(oldest_first) if result.staged), None),
         }
     )
+
+
+def _distinct(records: Iterable[Record]) -> tuple[Record, ...]:
+    """Drop repeated records. They are compared by their JSON, since one that holds a dict can't be hashed."""
+    return tuple({record.model_dump_json(): record for record in records}.values())

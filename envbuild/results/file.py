@@ -17,7 +17,7 @@ from envbuild.util.documents import read_document
 from envbuild.util.files import write_text
 
 FORMAT = 1
-_MOST_SHARDS = 9999
+_MOST_SHARDS = 9999  # the most that --shard takes; a damaged file may claim more
 
 
 class ResultsFile(Record):
@@ -47,8 +47,8 @@ def read_results(path: Path, hint: str = "name a file that `envbuild matrix --bu
 
 def results_document(cells: Iterable[CellResult], shard: StoredShard | None = None) -> dict[str, Any]:
     """Return the JSON document of a matrix's cells."""
-    part = {"shard": shard.model_dump(mode="json")} if shard else {}
-    return {"format": FORMAT, "envbuild": __version__, **part, "cells": [cell.document() for cell in cells]}
+    shard_entry = {"shard": shard.model_dump(mode="json")} if shard else {}
+    return {"format": FORMAT, "envbuild": __version__, **shard_entry, "cells": [cell.document() for cell in cells]}
 
 
 def write_results(path: Path, results: ResultsFile) -> None:
@@ -70,9 +70,9 @@ def shards_in(files: Iterable[ResultsFile]) -> list[StoredShard]:
 
 
 def gaps_in(files: Sequence[ResultsFile]) -> list[str]:
-    """Say each way in which the shards among these files fall short of a whole matrix."""
+    """Describe each way in which the shards among these files fall short of a whole matrix."""
     tested = {cell.id for cell in merge(cells_in(files)) if cell.status != "planned"}
-    splits: dict[tuple[int, str], dict[int, StoredShard]] = {}
+    splits: dict[tuple[int, str], dict[int, StoredShard]] = {}  # by count and fingerprint, and then by index
     for shard in shards_in(files):
         splits.setdefault((shard.count, shard.split), {})[shard.index] = shard
     seen = {(shard.count, shard.index) for shard in shards_in(files)}

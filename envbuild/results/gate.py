@@ -1,4 +1,4 @@
-"""What a gate leaves behind, beside its cells' results."""
+"""The verdicts that a gate stores beside its cells' results."""
 
 from __future__ import annotations
 
@@ -12,29 +12,36 @@ from typing import Literal
 
 from envbuild.results.cell import Level
 from envbuild.util.files import write_text
+from envbuild.util.text import plural
 
-Word = Literal["pass", "waived", "not-yet-supported", "drops-target", "regression", "failed", "no-evidence", "error"]
+Verdict = Literal["pass", "waived", "not-yet-supported", "drops-target", "regression", "failed", "no-evidence", "error"]
 
 
 @dataclass(frozen=True)
 class GateFinding:
+    """The gate's verdict on one cell and one target. `cell` and `baseline` are the ids of what was compared."""
+
     cell: str
     baseline: str | None
     target: str | None
-    verdict: Word
+    verdict: Verdict
     detail: str = ""
     measured: bool = False  # it rests on a figure, which a rerun has to confirm
 
 
 @dataclass(frozen=True)
 class CandidateReport:
+    """The findings on one candidate release."""
+
     name: str
     findings: list[GateFinding]
-    change: str | None = None  # to matrix.toml
+    change: str | None = None  # the diff to matrix.toml that adopts the release
 
 
 @dataclass(frozen=True)
 class GateReport:
+    """The verdict of a whole gate, with the report on each candidate."""
+
     verdict: Literal["green", "red"]
     level: Level
     summary: str
@@ -49,20 +56,27 @@ def withdraw_verdict(path: Path) -> None:
     """
     with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, RecursionError):
         document = json.loads(path.read_bytes())
-        candidates = [{**tried, "change": None} for tried in document["candidates"]]
-        words = "the latest gate did not finish; these cells are from the one before it."
-        document |= {"verdict": "red", "summary": words, "candidates": candidates, "finished": False}
+        candidates = [{**candidate, "change": None} for candidate in document["candidates"]]
+        explanation = "the latest gate did not finish; these cells are from the one before it."
+        document |= {"verdict": "red", "summary": explanation, "candidates": candidates, "finished": False}
         write_text(path, json.dumps(document, indent=1) + "\n")
 
 
 def summary(tried: Sequence[CandidateReport], code: int) -> str:
-    counts = Counter(finding.verdict for it in tried for finding in it.findings)
-    nouns = ("regression", "error")
-    tally = ", ".join(f"{count} {word}{'s' * (count > 1 and word in nouns)}" for word, count in counts.items())
+    """Sum up the candidates' findings in one sentence. `code` is the gate's exit code."""
     if not tried:
         return "nothing is newer than the matrix."
-    if set(counts) - {"not-yet-supported", "drops-target"}:
-        return f"{tally}."
+    counts = Counter(finding.verdict for candidate in tried for finding in candidate.findings)
     if not counts:
         return "there is nothing to compare, as this changes no cell."
-    return f"{'there is nothing to compare' if code else 'nothing supports the new releases yet'}: {tally}."
+    tally = ", ".join(_counted(count, verdict) for verdict, count in counts.items())
+    if set(counts) - {"not-yet-supported", "drops-target"}:
+        return f"{tally}."
+    if code:
+        return f"there is nothing to compare: {tally}."
+    return f"nothing supports the new releases yet: {tally}."
+
+
+def _counted(count: int, verdict: Verdict) -> str:
+    """Return a count with its verdict, as in "2 regressions" or "2 waived"."""
+    return plural(count, verdict) if verdict in ("regression", "error") else f"{count} {verdict}"

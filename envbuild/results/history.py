@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from envbuild.results.run import Outdated, Run
+from envbuild.results.run import Outdated, Run, plain_check_name
 
 _DATA_RANKS = {None: 0, "generated": 0, "unofficial": 1, "official": 2}
 
@@ -77,6 +77,7 @@ class History:
         ]
 
     def _restoring(self, standard: str | None, config_digest: str | None) -> History:
+        """Return the history in which the restorable runs of this image count again."""
         restored = [run for run in self._restorable(standard) if run.config_digest == config_digest]
         unmarked = [run.model_copy(update={"outdated": None}) for run in restored]
         return History((*unmarked, *self.current), tuple(run for run in self.outdated if run not in restored))
@@ -85,7 +86,7 @@ class History:
 def is_at_least_as_strong(new: Run, old: Run) -> bool:
     """Tell whether a run shows all that an older one did: the same outcome or a higher pass, with data as good.
 
-    A failure has to come back with its image and its checks, so one of another never stands in for it.
+    A failure counts again if its image and standard come back, so only a failure with the same two can replace it.
     """
     if new.place != old.place or _has_better_data(old, new):
         return False
@@ -101,12 +102,12 @@ def still_counts(old: Run, new: Run, any_driver: bool = False) -> bool:
     if old.target not in (None, new.target) and (new.target or not old.gpu):
         return True  # what a cluster found for one target stays, whatever it finds for another
     if not old.config_digest or old.error or (old.device == "gpu" and not old.gpu):
-        return False
+        return False  # a failed build, an error or a run on an unknown GPU gives way to any new run
     same_hardware = (old.device, old.gpu, old.gpu_count) == (new.device, new.gpu, new.gpu_count)
     if new.status == "error" or not same_hardware or (old.driver != new.driver and not any_driver):
         return True
     if old.status == "failed":
-        return _has_better_data(old, new) and _names_training(check.name for check in old.failures)
+        return _has_better_data(old, new) and _includes_training(check.name for check in old.failures)
     if new.status == "failed":
         return False
     return _has_better_data(old, new) or (old.status, new.status) == ("certified", "verified")
@@ -117,8 +118,9 @@ def _is_later(run: Run, other: Run) -> bool:
 
 
 def _has_better_data(run: Run, other: Run) -> bool:
+    """Tell whether a run trained on data that is nearer to the official CIFAR-10 than the other run did."""
     return _DATA_RANKS[run.cifar10] > _DATA_RANKS[other.cifar10]
 
 
-def _names_training(check_names: Iterable[str]) -> bool:
-    return any(name.rpartition("/")[2] == "cifar10" for name in check_names)
+def _includes_training(check_names: Iterable[str]) -> bool:
+    return any(plain_check_name(name) == "cifar10" for name in check_names)
