@@ -1,4 +1,4 @@
-"""The Docker engine. No other package imports the docker SDK, and none sees its exceptions."""
+"""Talks to the Docker engine. No other package imports the docker SDK, and none sees its exceptions."""
 
 from envbuild.engine.client import OWNER_LABEL
 from envbuild.engine.containers import NO_GPUS, STOPPED, Container, ContainerCalls, Ending, Gpus, Launch
@@ -23,4 +23,4 @@ __all__ = [
 
 
 class Engine(ContainerCalls, ImageCalls):
-    """The one that the docker CLI would use."""
+    """A connection to the engine that the docker CLI would use, with the calls for containers and images."""

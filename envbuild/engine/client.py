@@ -1,4 +1,4 @@
-"""The connection to an engine, and what kind of engine it is."""
+"""Connects to an engine, and tells what kind of engine it is."""
 
 from __future__ import annotations
 
@@ -16,36 +16,41 @@ import requests.utils
 from docker.constants import MINIMUM_DOCKER_API_VERSION
 
 from envbuild.engine.endpoint import Endpoint, choose_endpoint, is_loopback
-from envbuild.engine.faults import FAULTS, cause_of, check_refusal
+from envbuild.engine.faults import SDK_ERRORS, cause_of, raise_if_nonstandard_error
 from envbuild.engine.ssh import SshAdapter
 from envbuild.errors import MachineError
 
 T = TypeVar("T")
-OWNER_LABEL = "org.envbuild.container"  # on containers and scaffolding; its value names the run
-_GREETING = 20  # seconds; an engine that hangs isn't waited on for an hour
-_PATIENCE = 3600  # seconds of silence; one large layer on a slow disk takes minutes
+OWNER_LABEL = "org.envbuild.container"  # It is on containers and scaffold images, and its value names their session.
+_CONNECT_TIMEOUT = 20  # seconds; an engine that hangs isn't waited on for an hour
+_READ_TIMEOUT = 3600  # seconds of silence; one large layer on a slow disk takes minutes
 
 
 class Client:
+    """A connection to an engine that several threads may use. Making one raises MachineError if no engine answers."""
+
     def __init__(self) -> None:
         self.endpoint = choose_endpoint()
-        self._threads, self._stopped = threading.local(), False
+        self._per_thread = threading.local()
+        self._stopped = False
         self._ssh = SshAdapter(self.endpoint.address) if self.endpoint.scheme == "ssh" else None
         try:
-            version = self._connect(MINIMUM_DOCKER_API_VERSION, _GREETING).version(api_version=False)
-            self._version: str = version["ApiVersion"]
+            version = self._connect(MINIMUM_DOCKER_API_VERSION, _CONNECT_TIMEOUT).version(api_version=False)
+            self._api_version: str = version["ApiVersion"]
             self.is_podman = "Podman" in str(version.get("Components"))
             self.info: Mapping[str, Any] = self.api.info()
-        except (*FAULTS, OSError) as error:
-            raise _unreachable(self.endpoint, cause_of(error)) from error
+        except (*SDK_ERRORS, OSError) as error:
+            raise _unreachable_error(self.endpoint, cause_of(error)) from error
         except (KeyError, TypeError) as error:
-            raise _unreachable(self.endpoint, "what answers there is not an engine") from error
+            raise _unreachable_error(self.endpoint, "what answers there is not an engine") from error
 
-    def _connect(self, version: str, timeout: int) -> Any:
+    def _connect(self, api_version: str, timeout: int) -> Any:
+        """Return a new SDK client for the endpoint."""
+        # With ssh the address is only a placeholder: the adapter that is mounted below carries every request.
         address = "unix:///ssh" if self._ssh else self.endpoint.address
-        api = docker.APIClient(address, version, timeout, self.endpoint.tls or False)
-        api.trust_env = False  # or REQUESTS_CA_BUNDLE would take the place of the engine's own authority
-        api.hooks["response"].append(check_refusal)
+        api = docker.APIClient(address, api_version, timeout, self.endpoint.tls or False)
+        api.trust_env = False  # Otherwise REQUESTS_CA_BUNDLE would take the place of the engine's own authority.
+        api.hooks["response"].append(raise_if_nonstandard_error)
         if self._ssh:
             api.mount("http+docker://", self._ssh)
         elif self.endpoint.scheme != "unix" and not is_loopback(address):
@@ -54,62 +59,95 @@ class Client:
 
     @property
     def api(self) -> Any:
-        """The SDK's client closes connections that another thread is about to use, so each has its own."""
-        if not hasattr(self._threads, "api"):
-            self._threads.api = self._connect(self._version, _PATIENCE)
-        return self._threads.api
+        """Return this thread's SDK client. A shared one would close connections that another thread is about to use."""
+        if not hasattr(self._per_thread, "api"):
+            self._per_thread.api = self._connect(self._api_version, _READ_TIMEOUT)
+        return self._per_thread.api
 
     def _unless_stopped(self, items: Iterable[T]) -> Iterator[T]:
+        """Yield the items, and raise MachineError as soon as the client has been stopped."""
         for item in items:
             if self._stopped:
-                raise MachineError("the run was stopped")
+                raise stopped_error()
             yield item
 
     @property
     def is_stopped(self) -> bool:
-        """Whether an interrupt has made this client refuse all further work."""
+        """Tell whether an interrupt has made this client refuse all further work."""
         return self._stopped
 
     @property
     def is_local(self) -> bool:
-        """A socket here may lead to a virtual machine, or be forwarded from another host."""
-        same_kernel = self.info.get("KernelVersion") == platform.release()
-        return self.endpoint.scheme == "unix" and same_kernel and "Docker Desktop" not in str(self.info)
+        """Tell whether the engine runs on this machine.
+
+        A unix socket is no proof of that: it may lead to a virtual machine, or be forwarded from another host.
+        """
+        has_same_kernel = self.info.get("KernelVersion") == platform.release()
+        return self.endpoint.scheme == "unix" and has_same_kernel and "Docker Desktop" not in str(self.info)
 
     @functools.cached_property
     def uses_containerd(self) -> bool:
+        """Tell whether the engine keeps its images in the containerd store, and not in a classic one like overlay2."""
         return "io.containerd.snapshotter" in str(self.info.get("DriverStatus"))
 
     @property
     def identity(self) -> object:
-        """What tells its store from another's. Podman makes up a new ID whenever it is asked."""
-        return [self.info.get("Name"), self.info.get("DockerRootDir")] if self.is_podman else self.info.get("ID")
+        """Return a value that tells this engine's image store from any other."""
+        if self.is_podman:  # Podman makes up a new ID whenever it is asked.
+            return [self.info.get("Name"), self.info.get("DockerRootDir")]
+        return self.info.get("ID")
 
     @property
     def data_folder(self) -> Path | None:
-        """Where images take up room, if that is on this machine."""
-        return Path(self.info["DockerRootDir"]) if self.is_local and self.info.get("DockerRootDir") else None
+        """Return the folder where images take up room, or None if it is not on this machine."""
+        if self.is_local and self.info.get("DockerRootDir"):
+            return Path(self.info["DockerRootDir"])
+        return None
 
     @property
     def proxies(self) -> dict[str, str]:
-        """For builds and steps that use the network. Another machine can't reach one on this one's loopback."""
-        here = self.is_local or self.info.get("Name") == platform.node()
-        return self.endpoint.own_proxies() or {
-            name: value
-            for name, value in os.environ.items()
-            if name.lower() == "no_proxy"
-            or (name.lower() in ("http_proxy", "https_proxy") and (here or not is_loopback(value)))
-        }
+        """Return the proxy variables for builds and containers that use the network.
 
-    def _network(self) -> str | None:
-        return None if not self.proxies and self.api.networks(names=["bridge"]) else "host"
+        Those that Docker's config gives this engine come first. Without any, this process's are passed on, except for
+        a proxy on this machine's loopback if the engine is on another machine, which couldn't reach it.
+        """
+        if configured := self.endpoint.configured_proxies():
+            return configured
+        is_on_this_machine = self.is_local or self.info.get("Name") == platform.node()
+        variables = {}
+        for name, value in os.environ.items():
+            is_proxy = name.lower() in ("http_proxy", "https_proxy")
+            is_reachable_proxy = is_proxy and (is_on_this_machine or not is_loopback(value))
+            if is_reachable_proxy or name.lower() == "no_proxy":
+                variables[name] = value
+        return variables
+
+    def _network_mode(self) -> str | None:
+        """Return the network for a build or container that needs one. None stands for the engine's default.
+
+        The host's network is used if there are proxy variables, or if the engine has no bridge network.
+        """
+        if self.proxies or not self.api.networks(names=["bridge"]):
+            return "host"
+        return None
 
 
-def marks(rows: Iterable[Mapping[str, Any]]) -> dict[str, str]:
-    return {row["Id"]: (row.get("Labels") or {}).get(OWNER_LABEL, "") for row in rows}
+def marks_by_id(listing: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+    """Return the owner's mark of each container or image in a listing from the engine, by id."""
+    marks = {}
+    for entry in listing:
+        labels = entry.get("Labels") or {}
+        marks[entry["Id"]] = labels.get(OWNER_LABEL, "")
+    return marks
 
 
-def _unreachable(endpoint: Endpoint, cause: str) -> MachineError:
+def stopped_error() -> MachineError:
+    """Return the error for work that is asked of a client after it has been stopped."""
+    return MachineError("the run was stopped")
+
+
+def _unreachable_error(endpoint: Endpoint, cause: str) -> MachineError:
+    """Return the error for an engine that can't be reached, with a hint that fits the kind of endpoint."""
     if endpoint.scheme == "unix" and "Permission denied" in cause:
         hint = "sudo usermod -aG docker $USER, then log in again"
         return MachineError("this user may not use the Docker engine", f"permission was denied at {endpoint}", hint)

@@ -1,4 +1,4 @@
-"""Images: looking them up, moving them in and out, and building them."""
+"""Looks images up in the engine, moves them in and out of it, and builds them."""
 
 from __future__ import annotations
 
@@ -15,107 +15,145 @@ from typing import IO, Any
 from docker import errors
 
 from envbuild.catalog.platform import AMD64
-from envbuild.engine.client import OWNER_LABEL, Client, marks
-from envbuild.engine.faults import FAULTS, asking, build_failure
+from envbuild.engine.client import OWNER_LABEL, Client, marks_by_id
+from envbuild.engine.faults import SDK_ERRORS, build_failure, engine_call
 from envbuild.errors import MachineError
 from envbuild.util import liveness
 from envbuild.util.tar import Entry, archive, with_folders
 
 _DOCKERFILE = ".envbuild.Dockerfile"
-_IGNORE = Entry.of_bytes(".dockerignore", f"{_DOCKERFILE}\n.dockerignore\n".encode())  # keeps them from `COPY .`
+# This keeps envbuild's two files in a build's context out of a user's `COPY .`.
+_DOCKERIGNORE = Entry.of_bytes(".dockerignore", f"{_DOCKERFILE}\n.dockerignore\n".encode())
+_METADATA_SIZE_LIMIT = 4 << 20  # bytes; a larger file in an export is taken for a layer
+_MESSAGES_SEARCHED = 200  # The cause of a failed build is looked for in this many of its last messages.
 
 
 @dataclass(frozen=True)
 class ImageInfo:
+    """What the engine tells of one image."""
+
     id: str
-    layers: tuple[str, ...]
+    layers: tuple[str, ...]  # the digests of the uncompressed layers, from the bottom
     config: Mapping[str, Any]
     architecture: str
-    pulled: bool  # a registry has had it
+    pulled: bool  # whether it has come from a registry, or gone to one
     tags: tuple[str, ...]
 
 
-class _Blocks(io.RawIOBase):
+class _BlockReader(io.RawIOBase):
+    """A readable file whose content comes from an iterator of blocks."""
+
     def __init__(self, blocks: Iterator[bytes]) -> None:
-        self._blocks, self._rest = blocks, memoryview(b"")
+        self._blocks = blocks
+        self._unread = memoryview(b"")
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or memoryview(next(self._blocks, b""))
-        count = min(len(buffer), len(self._rest))
-        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        if not self._unread:
+            self._unread = memoryview(next(self._blocks, b""))
+        count = min(len(buffer), len(self._unread))
+        buffer[:count] = self._unread[:count]
+        self._unread = self._unread[count:]
         return count
 
 
 class ImageCalls(Client):
+    """The part of `Engine` that deals with images."""
+
     def image(self, name: str) -> ImageInfo | None:
-        with asking(f"look up {name}"):
+        """Return the image with this name or id, or None if the engine doesn't have it."""
+        with engine_call(f"look up {name}"):
             try:
-                found = self.api.inspect_image(name)
+                details = self.api.inspect_image(name)
             except errors.NotFound:
                 return None
-        layers = tuple(found["RootFS"].get("Layers") or ())
-        config, digests = found.get("Config") or {}, found.get("RepoDigests") or ()
         # Podman writes names in full, and gives a digest under localhost/ to what `podman build` made.
-        pulled = any(not (self.is_podman and it.startswith("localhost/")) for it in digests)
-        tags = tuple(re.sub(r"^docker\.io/(library/)?", "", it) for it in found.get("RepoTags") or ())
-        return ImageInfo(found["Id"], layers, config, found.get("Architecture", ""), pulled, tags)
+        tags = [re.sub(r"^docker\.io/(library/)?", "", tag) for tag in details.get("RepoTags") or ()]
+        registry_digests = details.get("RepoDigests") or []
+        if self.is_podman:
+            registry_digests = [digest for digest in registry_digests if not digest.startswith("localhost/")]
+        return ImageInfo(
+            id=details["Id"],
+            layers=tuple(details["RootFS"].get("Layers") or ()),
+            config=details.get("Config") or {},
+            architecture=details.get("Architecture", ""),
+            pulled=bool(registry_digests),
+            tags=tuple(tags),
+        )
 
     def existing(self, name: str) -> ImageInfo:
+        """Return an image that the engine ought to have, and raise MachineError if it has gone."""
         if image := self.image(name):
             return image
         raise MachineError(f"the image {name} has gone from the engine", hint="run again")
 
     def image_ids(self) -> set[str]:
-        with asking("list its images"):
+        with engine_call("list its images"):
             return set(self.api.images(quiet=True))
 
     def load(self, blocks: Iterable[bytes]) -> None:
-        with asking("load an image"):
+        """Stream an image archive into the engine, as `docker load` does."""
+        with engine_call("load an image"):
             for event in self.api.load_image(self._unless_stopped(blocks), quiet=True):
                 if "error" in event or "Error unpacking" in event.get("stream", ""):
                     raise MachineError("the engine couldn't load an image", event.get("error") or event["stream"])
 
     def save(self, name: str, out: IO[bytes]) -> None:
-        with asking(f"export {name}"):
+        """Write an image's archive to `out`, as `docker save` does."""
+        with engine_call(f"export {name}"):
             out.writelines(self.api.get_image(name))
 
-    def _metadata(self, name: str) -> dict[str, bytes]:
-        """The small files of `docker save`, by path. Nothing else gives an image's manifest and config as stored."""
-        with asking(f"export {name}"):
-            stream = io.BufferedReader(_Blocks(self.api.get_image(name)))
+    def _metadata_files(self, name: str) -> dict[str, bytes]:
+        """Return the small files of `docker save`, by path. Nothing else gives the manifest and config as stored."""
+        files = {}
+        with engine_call(f"export {name}"):
+            stream = io.BufferedReader(_BlockReader(self.api.get_image(name)))
             with tarfile.open(fileobj=stream, mode="r|") as tar:
-                small = (member for member in tar if member.isfile() and member.size < 4 << 20)
-                return {member.name: file.read() for member in small if (file := tar.extractfile(member))}
+                for member in tar:
+                    is_small_file = member.isfile() and member.size < _METADATA_SIZE_LIMIT
+                    content = tar.extractfile(member) if is_small_file else None
+                    if content:
+                        files[member.name] = content.read()
+        return files
 
     def config_digest(self, image: ImageInfo) -> str:
-        """The containerd store names an image by its manifest instead."""
+        """Return the digest of an image's config, which is the same in every engine and registry.
+
+        A classic store uses it as the image's id. The containerd store names an image by its manifest instead, so there
+        the whole image has to be exported to find it.
+        """
         if not self.uses_containerd:
             return image.id
-        files = self._metadata(image.id)
-        return "sha256:" + hashlib.sha256(files[json.loads(files["manifest.json"])[0]["Config"]]).hexdigest()
+        files = self._metadata_files(image.id)
+        config_path = json.loads(files["manifest.json"])[0]["Config"]
+        return "sha256:" + hashlib.sha256(files[config_path]).hexdigest()
 
     def pull(self, reference: str) -> None:
-        with asking(f"pull {reference}"):
+        """Pull an image from its registry, for linux/amd64."""
+        with engine_call(f"pull {reference}"):
             for event in self.api.pull(reference, stream=True, decode=True, platform=AMD64.docker):
                 if "error" in event:
                     raise MachineError(f"the engine couldn't pull {reference}", event["error"])
 
     def push(self, image: str, repository: str, tag: str) -> None:
-        """The image must have another tag, as this one is only borrowed."""
+        """Push an image as `repository:tag`.
+
+        That name is removed again afterwards, unless the engine had it before. So the image must have another name,
+        or it would go too.
+        """
         name = f"{repository}:{tag}"
-        borrowed = self.image(name) is None
+        is_temporary_name = self.image(name) is None
         self.tag(image, name)
         try:
-            with asking(f"push {name}"):
+            with engine_call(f"push {name}"):
                 for event in self.api.push(repository, tag, stream=True, decode=True):
                     if "error" in event:
                         hint = "docker login" if re.search("auth|denied", event["error"]) else "run again"
                         raise MachineError(f"the engine couldn't push {name}", event["error"], hint)
         finally:
-            if borrowed:
+            if is_temporary_name:
                 self.discard(name)
 
     def build(
@@ -127,47 +165,61 @@ class ImageCalls(Client):
         network: bool,
         files: Sequence[Entry] = (),
     ) -> Mapping[str, Any]:
-        """Returns the image's settings. It and each step on the way are marked as this run's scaffolding."""
-        dockerfile = re.sub(r"(?m)^FROM .*", rf"\g<0>\nLABEL {OWNER_LABEL}={liveness.mark()}", dockerfile)
-        context = with_folders([*files, Entry.of_bytes(_DOCKERFILE, dockerfile.encode()), _IGNORE])
-        proxies = self.proxies  # as build arguments, which Docker leaves out of the image and its history
-        cut_off = "NetworkDisabled" if self.is_podman else "none"  # Podman takes a word it doesn't know for its default
-        said: list[str] = []
-        with asking("build an image"):
+        """Build a Dockerfile's text with `files` as its context, and return the new image's config.
+
+        The image, and each step on the way to it, is marked as this session's scaffolding. The config that is returned
+        doesn't have that mark.
+        """
+        marked_dockerfile = re.sub(r"(?m)^FROM .*", rf"\g<0>\nLABEL {OWNER_LABEL}={liveness.mark()}", dockerfile)
+        context = with_folders([*files, Entry.of_bytes(_DOCKERFILE, marked_dockerfile.encode()), _DOCKERIGNORE])
+        # Proxies go in as build arguments, which Docker leaves out of the image and its history.
+        proxies = self.proxies if network else {}
+        # Podman takes a word that it doesn't know, such as "none", for its default network.
+        no_network = "NetworkDisabled" if self.is_podman else "none"
+        with engine_call("build an image"):
             events = self.api.build(
                 fileobj=archive(context),
                 custom_context=True,
                 dockerfile=_DOCKERFILE,
-                buildargs={**arguments, **(proxies if network else {})},
-                network_mode=self._network() if network else cut_off,
+                buildargs={**arguments, **proxies},
+                network_mode=self._network_mode() if network else no_network,
                 tag=tag,
                 nocache=True,
                 rm=True,
                 forcerm=True,
                 decode=True,
             )
-            for event in self._unless_stopped(events):
-                said.append(event.get("stream") or event.get("error", ""))
-                log.write(said[-1].encode())
-                if "error" in event:
-                    raise build_failure("".join(said[-200:]), "the Dockerfile did not build")
+            self._follow_build(events, log)
         config = self.existing(tag).config
-        return {**config, "Labels": {key: it for key, it in config["Labels"].items() if key != OWNER_LABEL}}
+        labels = {name: value for name, value in config["Labels"].items() if name != OWNER_LABEL}
+        return {**config, "Labels": labels}
+
+    def _follow_build(self, events: Iterable[Mapping[str, Any]], log: IO[bytes]) -> None:
+        """Write a build's output to the log as it comes, and raise if the build fails."""
+        messages = []
+        for event in self._unless_stopped(events):
+            message = event.get("stream") or event.get("error", "")
+            messages.append(message)
+            log.write(message.encode())
+            if "error" in event:
+                raise build_failure("".join(messages[-_MESSAGES_SEARCHED:]), "the Dockerfile did not build")
 
     def tag(self, image: str, name: str) -> None:
-        with asking(f"tag {name}"):
+        """Give an image a name of the form `repository:tag`, even if another image has that name now."""
+        with engine_call(f"tag {name}"):
             self.api.tag(image, *name.rsplit(":", 1), force=True)
 
     def discard(self, name: str) -> None:
-        """Remove a tag that was only scaffolding. Failing to is not worth a cell."""
-        with contextlib.suppress(*FAULTS):
+        """Remove an image or one of its names, and ignore any failure. Tidying up is not worth failing a cell for."""
+        with contextlib.suppress(*SDK_ERRORS):
             self.api.remove_image(name)
 
     def remove(self, name: str) -> None:
-        with asking(f"remove {name}"), contextlib.suppress(errors.NotFound):
+        """Remove an image or one of its names, if it is there. Raise MachineError if the engine refuses."""
+        with engine_call(f"remove {name}"), contextlib.suppress(errors.NotFound):
             self.api.remove_image(name)
 
     def marked_images(self) -> dict[str, str]:
-        """The scaffolding's ids, newest first, each with the mark of the run that made it."""
-        with asking("list its images"):
-            return marks(self.api.images(filters={"label": OWNER_LABEL}))
+        """Return the ids of the scaffold images, newest first, each with the mark of the session that made it."""
+        with engine_call("list its images"):
+            return marks_by_id(self.api.images(filters={"label": OWNER_LABEL}))

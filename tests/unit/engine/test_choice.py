@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 
 from envbuild.engine import Container, Engine
-from envbuild.engine.endpoint import USUAL, choose_endpoint
+from envbuild.engine.endpoint import DEFAULT_ADDRESS, choose_endpoint
 from envbuild.engine.ssh import ssh_command
 from envbuild.errors import MachineError
 from tests.support.engine import certificates, free_port
@@ -77,11 +77,11 @@ def elsewhere(monkeypatch):
 
 def test_the_host_comes_before_the_named_context_and_that_before_the_current_one(config, monkeypatch):
     context(config, "current", "unix:///current"), context(config, "named", "unix:///named")
-    assert choose_endpoint().address == USUAL
+    assert choose_endpoint().address == DEFAULT_ADDRESS
     (config / "config.json").write_text('{"currentContext": "current"}')
     for name, value, chosen in [
         ("DOCKER_HOST", "", "unix:///current"),
-        ("DOCKER_CONTEXT", "default", USUAL),
+        ("DOCKER_CONTEXT", "default", DEFAULT_ADDRESS),
         ("DOCKER_CONTEXT", "named", "unix:///named"),
         ("DOCKER_HOST", "127.0.0.1", "tcp://127.0.0.1:2375"),
     ]:
@@ -144,7 +144,7 @@ def test_ssh_is_told_only_what_the_address_says():
     [("echo 'Host key verification failed.' >&2", "Host key verification"), ("exec /bin/sleep 60", "timed out")],
 )
 def test_an_ssh_that_fails_or_hangs(config, monkeypatch, script, words):
-    monkeypatch.setattr("envbuild.engine.client._GREETING", 1)
+    monkeypatch.setattr("envbuild.engine.client._CONNECT_TIMEOUT", 1)
     monkeypatch.setenv("PATH", str(config))
     monkeypatch.setenv("DOCKER_HOST", "ssh://builder")
     assert "ssh is not installed" in refusal(Engine)
