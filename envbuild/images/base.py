@@ -1,185 +1,163 @@
-"""The base: built by Docker once, then kept in the cache as layers, so that every engine gets the same one."""
+"""Makes the base image. It is built once and then kept in the cache as layers, so every engine gets the same one."""
 
 from __future__ import annotations
 
-import contextlib
-import json
 import re
-import tarfile
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import IO, Any
-
-import zstandard
-from isal import igzip
 
 from envbuild.config.values import BOOTSTRAP
 from envbuild.engine import Engine
 from envbuild.errors import BuildError, EnvbuildError, MachineError
 from envbuild.images import bootstrap, render
+from envbuild.images.base_layers import keep_image_layers
 from envbuild.images.blueprint import Blueprint, find_blueprint
-from envbuild.images.layers import Layer, keep_blocks
+from envbuild.images.layers import keep_blocks
 from envbuild.images.loader import Built, Loader, scaffold_name
 from envbuild.lock.file import Lock
 from envbuild.solver.image import ImageSettings
 from envbuild.solver.model import Cell
-from envbuild.util import liveness
-from envbuild.util.files import CHUNK, chunks, fingerprint
+from envbuild.util.files import chunks, fingerprint
 from envbuild.util.progress import Progress
-from envbuild.util.tar import BLOCK, END, MTIME
-from envbuild.util.versions import dotted, ver
+from envbuild.util.text import short_digest
+from envbuild.util.versions import Ver, dotted, ver
 
-BASES = "envbuild-base"
-# Logs and caches that hold the time, and the places where an engine mounts its own files.
-_VOLATILE = re.compile(
-    r"var/log/(apt/.+|dpkg\.log|alternatives\.log|dnf.*\.log|hawkey\.log|yum\.log)|var/cache/ldconfig/aux-cache"
-    r"|etc/(hosts|hostname|resolv\.conf|mtab)|\.dockerenv|(dev|proc|sys)(/.*)?"
-)
+BASES = "envbuild-base"  # the repository of the bases in the engine
+_KEY_PREFIX = "base-"
 
 
 def base_key(image: ImageSettings, lock: Lock) -> str:
-    return "base-" + fingerprint(render.base_dockerfile(image, lock), lock.refreshed.get(image.base))
+    """Return the key of a base's blueprint: a hash of its Dockerfile, and of when it was last told to refresh."""
+    return _KEY_PREFIX + fingerprint(render.base_dockerfile(image, lock), lock.refreshed.get(image.base))
 
 
 def check_base_stack(cell: Cell, config: Mapping[str, Any]) -> None:
-    """An image made from nvidia/cuda, under whatever name, states its CUDA and cuDNN in its variables."""
-    stack, variables = cell.chosen, dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
-    wanted = [("CUDA", variables.get("CUDA_VERSION"), stack.cuda.version)]
+    """Raise BuildError if the base with this config brings another minor version of CUDA or cuDNN than the cell's.
+
+    An image made from nvidia/cuda, under whatever name, states both in its variables.
+    """
+    stack = cell.chosen
+    variables = {}
+    for assignment in config.get("Env") or ():
+        name, _, value = assignment.partition("=")
+        variables[name] = value
+    _check_same_minor(stack.image.base, "CUDA", variables.get("CUDA_VERSION"), stack.cuda.version)
     if stack.cudnn:
-        wanted.append(
-            ("cuDNN", variables.get("NV_CUDNN_VERSION") or variables.get("CUDNN_VERSION"), stack.cudnn.version)
-        )
-    for title, has, own in wanted:
-        if own and (found := re.match(r"\d+\.\d+", has or "")) and ver(found[0]) != own[:2]:
-            why = f"the cell has {dotted(own[:3])}, and programs could load either"
-            hint = f'set {title.lower()} = "{found[0]}", or take a base without it'
-            raise BuildError(f"{stack.image.base} brings {title} {has}", why, hint)
+        cudnn_in_base = variables.get("NV_CUDNN_VERSION") or variables.get("CUDNN_VERSION")
+        _check_same_minor(stack.image.base, "cuDNN", cudnn_in_base, stack.cudnn.version)
+
+
+def _check_same_minor(base: str, library: str, in_base: str | None, in_cell: Ver) -> None:
+    """Raise BuildError if both the base and the cell have a library, and at different minor versions."""
+    base_minor = re.match(r"\d+\.\d+", in_base or "")
+    if in_cell and base_minor and ver(base_minor[0]) != in_cell[:2]:
+        why = f"the cell has {dotted(in_cell[:3])}, and programs could load either"
+        hint = f'set {library.lower()} = "{base_minor[0]}", or take a base without it'
+        raise BuildError(f"{base} brings {library} {in_base}", why, hint)
+
+
+def _debian_suite(image: ImageSettings) -> str | None:
+    """Return the suite of a `bootstrap:SUITE` base, or None for any other base."""
+    return image.base.removeprefix(BOOTSTRAP) if image.base.startswith(BOOTSTRAP) else None
 
 
 class Bases:
+    """Provides cells' bases: from the engine, else from the cache, else by building them.
+
+    A base's *parent* is the image that its Dockerfile starts from.
+    """
+
     def __init__(self, engine: Engine, loader: Loader, lock: Lock, progress: Progress, offline: bool) -> None:
-        self.engine, self.loader, self.lock, self.progress, self.offline = engine, loader, lock, progress, offline
-        self._made: dict[str, tuple[Blueprint, Built] | EnvbuildError] = {}
+        self._engine = engine
+        self._loader = loader
+        self._lock = lock
+        self._progress = progress
+        self._offline = offline
+        self._outcomes: dict[str, tuple[Blueprint, Built] | EnvbuildError] = {}
 
     def blueprint(self, image: ImageSettings) -> Blueprint | None:
-        return find_blueprint(base_key(image, self.lock))
+        """Return the blueprint of an image's base, or None if the cache has none."""
+        return find_blueprint(base_key(image, self._lock))
 
     def check_prerequisites(self, image: ImageSettings) -> None:
-        """Raises if it is plain that this base can't be made here."""
-        suite, stamp = image.base.removeprefix(BOOTSTRAP), self.lock.refreshed.get(image.base)
+        """Raise MachineError if it is plain, before any work, that an image's base can't be made here."""
         if self.blueprint(image):
             return
-        if suite != image.base and not bootstrap.can_bootstrap(suite, stamp):
+        suite = _debian_suite(image)
+        if suite is not None and not bootstrap.can_bootstrap(suite, self._lock.refreshed.get(image.base)):
             raise bootstrap.no_mmdebstrap(suite)
         self._check_offline(image)
 
     def _check_offline(self, image: ImageSettings) -> None:
-        if not self.offline:
+        """Raise MachineError if the session is offline and building the base would need the network."""
+        if not self._offline:
             return
-        if image.base.startswith(BOOTSTRAP):
-            at_hand = bootstrap.is_cached(image.base.removeprefix(BOOTSTRAP), self.lock.refreshed.get(image.base))
+        suite = _debian_suite(image)
+        if suite is not None:
+            has_parent = bootstrap.is_cached(suite, self._lock.refreshed.get(image.base))
         else:
-            at_hand = self.engine.image(render.parent_of(image, self.lock)) is not None
-        if image.compilers or image.apt or not at_hand:
+            has_parent = self._engine.image(render.parent_of(image, self._lock)) is not None
+        if image.compilers or image.apt or not has_parent:
             why = "it is not in the cache, and making it needs the network"
             raise MachineError(f"can't make the base from {image.base}", why, "run once without --offline")
 
     def get(self, image: ImageSettings, log: IO[bytes]) -> tuple[Blueprint, Built]:
-        """Tried once in a run."""
-        key = base_key(image, self.lock)
-        if key not in self._made:
-            try:
-                self._made[key] = self._get(key, image, log)
-            except EnvbuildError as error:
-                self._made[key] = error
-        if isinstance(made := self._made[key], EnvbuildError):
-            raise made
-        return made
+        """Return an image's base, once both the cache and the engine have it.
 
-    def _get(self, key: str, image: ImageSettings, log: IO[bytes]) -> tuple[Blueprint, Built]:
+        Each base is tried only once. A later call returns the same base, or raises the same error.
+        """
+        key = base_key(image, self._lock)
+        if key not in self._outcomes:
+            try:
+                self._outcomes[key] = self._find_or_build(key, image, log)
+            except EnvbuildError as error:
+                self._outcomes[key] = error
+        outcome = self._outcomes[key]
+        if isinstance(outcome, EnvbuildError):
+            raise outcome
+        return outcome
+
+    def _find_or_build(self, key: str, image: ImageSettings, log: IO[bytes]) -> tuple[Blueprint, Built]:
+        """Return a base after putting it wherever it is missing. It is built only if there is no whole copy of it."""
         blueprint = find_blueprint(key)
-        built = self.loader.find(blueprint)
+        built = self._loader.find(blueprint)
         if not (blueprint and all(layer.is_kept() for layer in blueprint.layers)):
-            if blueprint and built:  # the engine's copy mends the cache
-                self._keep_layers(built.id, len(built.layers))
+            if blueprint and built:  # The engine's copy mends the cache.
+                keep_image_layers(self._engine, built.id, untouched=len(built.layers))
             else:
-                with self.progress.step(f"build the base from {image.base}"):
+                with self._progress.step(f"build the base from {image.base}"):
                     blueprint = self._build(image, log)
                 blueprint.save(key)
-        return blueprint, built or self.loader.load(f"{BASES}:{key[5:17]}", blueprint.layers, blueprint.config)
+        if not built:
+            name = f"{BASES}:{short_digest(key.removeprefix(_KEY_PREFIX))}"
+            built = self._loader.load(name, blueprint.layers, blueprint.config)
+        return blueprint, built
 
     def _build(self, image: ImageSettings, log: IO[bytes]) -> Blueprint:
-        parent, tag = self.engine.existing(self._parent(image, log)), scaffold_name()
+        """Build the base's Dockerfile, store its layers in the cache, and return its blueprint."""
+        parent = self._engine.existing(self._provide_parent(image, log))
         if parent.architecture != image.platform.oci:
             raise BuildError(f"{image.base} is for {parent.architecture}", f"the cell is for {image.platform.docker}")
+        tag = scaffold_name()
         try:
-            config = self.engine.build(render.base_dockerfile(image, self.lock), {}, tag, log, not self.offline)
-            return Blueprint.of(self._keep_layers(tag, len(parent.layers)), config)
+            dockerfile = render.base_dockerfile(image, self._lock)
+            config = self._engine.build(dockerfile, {}, tag, log, network=not self._offline)
+            layers = keep_image_layers(self._engine, tag, untouched=len(parent.layers))
+            return Blueprint.of(layers, config)
         finally:
-            self.engine.discard(tag)
+            self._engine.discard(tag)
 
-    def _parent(self, image: ImageSettings, log: IO[bytes]) -> str:
-        parent, suite = render.parent_of(image, self.lock), image.base.removeprefix(BOOTSTRAP)
+    def _provide_parent(self, image: ImageSettings, log: IO[bytes]) -> str:
+        """Bootstrap or pull a base's parent as need be, and return its name in the engine."""
+        parent = render.parent_of(image, self._lock)
         self._check_offline(image)
-        if suite != image.base:
-            rootfs = bootstrap.rootfs(suite, log, self.lock.refreshed.get(image.base))
-            self.loader.load(parent, [keep_blocks(chunks(rootfs))], {"Cmd": ["bash"]})
-        elif self.engine.image(parent):
-            pass
-        elif self.lock.bases[image.base].local:
-            hint = "put it in a registry, or take the present one with `envbuild lock --update base`"
-            raise MachineError(f"this engine lacks the local image that {image.base} was locked to", hint=hint)
-        else:
-            self.engine.pull(parent)
+        suite = _debian_suite(image)
+        if suite is not None:
+            rootfs = bootstrap.rootfs(suite, log, self._lock.refreshed.get(image.base))
+            self._loader.load(parent, [keep_blocks(chunks(rootfs))], {"Cmd": ["bash"]})
+        elif not self._engine.image(parent):
+            if self._lock.bases[image.base].local:
+                hint = "put it in a registry, or take the present one with `envbuild lock --update base`"
+                raise MachineError(f"this engine lacks the local image that {image.base} was locked to", hint=hint)
+            self._engine.pull(parent)
         return parent
-
-    def _keep_layers(self, name: str, untouched: int) -> list[Layer]:
-        """The lowest `untouched` layers stay as they are. The rest lose what would differ in another build."""
-        count = len(self.engine.existing(name).layers)
-        with tempfile.TemporaryFile(dir=liveness.scratch()) as saved:
-            self.engine.save(name, saved)
-            saved.seek(0)
-            with tarfile.open(fileobj=saved) as tar:
-                paths = json.load(_member(tar, "manifest.json"))[0]["Layers"]
-                if len(paths) != count:
-                    raise MachineError(f"the engine did not export {name} whole")
-                layers = []
-                for place, path in enumerate(paths):
-                    with _plain(_member(tar, path)) as stream:
-                        blocks = _blocks(stream) if place < untouched else _timeless(stream)
-                        layers.append(keep_blocks(blocks))
-                return layers
-
-
-def _member(tar: tarfile.TarFile, path: str) -> IO[bytes]:
-    with contextlib.suppress(KeyError):
-        if stream := tar.extractfile(path):
-            return stream
-    raise MachineError(f"the engine's export lacks {path}")
-
-
-def _plain(stream: IO[bytes]) -> IO[bytes]:
-    """The containerd store exports a layer in whatever form it got it."""
-    start = stream.read(4)
-    stream.seek(0)
-    if start == b"\x28\xb5\x2f\xfd":
-        return zstandard.ZstdDecompressor().stream_reader(stream, read_across_frames=True)
-    return igzip.open(stream, "rb") if start[:2] == b"\x1f\x8b" else stream  # type: ignore[no-untyped-call]
-
-
-def _blocks(stream: IO[bytes]) -> Iterator[bytes]:
-    return iter(lambda: stream.read(CHUNK), b"")
-
-
-def _timeless(stream: IO[bytes]) -> Iterator[bytes]:
-    with tarfile.open(fileobj=stream, mode="r|") as tar:
-        for member in tar:
-            if _VOLATILE.fullmatch(member.name):
-                continue
-            member.mtime, member.uname, member.gname, member.mode = MTIME, "", "", member.mode & 0o7777
-            member.pax_headers = {key: it for key, it in member.pax_headers.items() if ".xattr." in key}
-            yield member.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
-            if member.isreg() and (content := tar.extractfile(member)):
-                yield from _blocks(content)
-                yield bytes(-member.size % BLOCK)
-    yield END

@@ -1,4 +1,7 @@
-"""Builds cells' images, several at once, and finds each again for as long as nothing that went into it has changed."""
+"""Builds cells' images, several at once, and finds each again for as long as nothing that went into it has changed.
+
+From the bottom up, an image has its base, its package layers, the two finishing layers and any additions of the user's.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +15,12 @@ from envbuild.images.additions import Additions, additions_of
 from envbuild.images.base import Bases, base_key, check_base_stack
 from envbuild.images.blueprint import Blueprint, find_blueprint
 from envbuild.images.claims import Claimant
-from envbuild.images.finishing import Finisher, scripts_version
+from envbuild.images.finishing import Finisher
 from envbuild.images.layers import LAYOUT, Layer, empty_layer
-from envbuild.images.loader import NOTHING, Below, Built, Loader, scaffold_name
+from envbuild.images.loader import NOTHING_PENDING, Built, Loader, PendingLayers, scaffold_name
 from envbuild.images.packages import keep_conda, package_layers
-from envbuild.images.sharing import LOADS_AT_ONCE, LayerChain, cuts, forks
+from envbuild.images.scripts import scripts_fingerprint
+from envbuild.images.sharing import LOADS_AT_ONCE, LayerChain, cuts, forks, real_layers
 from envbuild.lock.downloads.fetcher import Fetcher
 from envbuild.lock.downloads.sources import Sources
 from envbuild.lock.file import Lock, LockedFile
@@ -27,40 +31,51 @@ from envbuild.util.pools import thread_pool
 from envbuild.util.progress import Advance, Progress
 from envbuild.util.text import short_digest
 
-REPOSITORY = "envbuild"
+REPOSITORY = "envbuild"  # the default repository of cells' images in the engine
 
 
 def image_fingerprint(cell: Cell, lock: Lock) -> str:
-    """A fingerprint of all that decides the image, but for what apt installs on the day."""
-    image, locked = cell.chosen.image, lock.cells[cell.id]
-    files = [locked.layers, [file.sha256 for file in lock.files_of(cell.id)]]
-    dockerfiles = render.base_dockerfile(image, lock), render.cell_dockerfile(cell)
-    refreshed = [lock.refreshed[image.base]] if image.base in lock.refreshed else []
-    return fingerprint(
-        LAYOUT,
-        files,
-        dockerfiles,
-        scripts_version(),
-        render.finish_settings(cell, lock),
-        *refreshed,
-        *additions_of(cell),
-    )
+    """Return a hash of all that decides a cell's image, except for the versions that apt installs on the day.
+
+    Every value that is hashed here, and its position, is part of users' stored results.
+    """
+    image = cell.chosen.image
+    files = [lock.cells[cell.id].layers, [file.sha256 for file in lock.files_of(cell.id)]]
+    dockerfiles = [render.base_dockerfile(image, lock), render.cell_dockerfile(cell)]
+    inputs: list[object] = [LAYOUT, files, dockerfiles, scripts_fingerprint(), render.finish_settings(cell, lock)]
+    if image.base in lock.refreshed:
+        inputs.append(lock.refreshed[image.base])
+    return fingerprint(*inputs, *additions_of(cell))
 
 
 def layer_chain_of(cell: Cell, lock: Lock) -> LayerChain:
-    return (Layer(base_key(cell.chosen.image, lock)), *package_layers(lock, cell.id))
+    """Return a cell's chain: one placeholder for its whole base, and then its package layers."""
+    base_placeholder = Layer(base_key(cell.chosen.image, lock))
+    return (base_placeholder, *package_layers(lock, cell.id))
 
 
 def find_cell_blueprint(cell: Cell, lock: Lock) -> Blueprint | None:
+    """Return the blueprint of a cell's image, or None if it has not been built from its present inputs."""
     base = find_blueprint(base_key(cell.chosen.image, lock))
-    return base and find_blueprint(_key(cell, lock, base))
+    if base is None:
+        return None
+    return find_blueprint(_cell_key(cell, lock, base))
 
 
-def _key(cell: Cell, lock: Lock, base: Blueprint) -> str:
+def _cell_key(cell: Cell, lock: Lock, base: Blueprint) -> str:
+    """Return the key of a cell's blueprint. It includes the very base, and so what apt installed there."""
     return "cell-" + fingerprint(base.config_digest, image_fingerprint(cell, lock))
 
 
 class Builder:
+    """Builds, tags and removes the images of one lock's cells.
+
+    Call `expect` with all the cells, then `build` and `adopt` for each, and `remove_scaffolds` at the end.
+
+    `gpus` returns the GPUs for a build step, or raises if there are none. `claimant` records that a project uses an
+    image. A gate and a bisect have none, since their images belong to no project.
+    """
+
     def __init__(
         self,
         engine: Engine,
@@ -72,25 +87,34 @@ class Builder:
         offline: bool = False,
         claimant: Claimant | None = None,
     ) -> None:
-        """`gpus` gives those for a build step, or raises. A gate's or a bisect's images have no `claimant`."""
+        self.engine = engine
+        self.lock = lock
+        self.progress = progress
+        self.repository = repository
         self.claimant = claimant
-        self.engine, self.lock, self.wait_for = engine, lock, fetcher.wait
-        self.progress, self.repository = progress, repository
-        self.loader, self.finisher = Loader(engine, self._prepare), Finisher(engine, lock)
+        self.loader = Loader(engine, self._prepare_layer)
         self.bases = Bases(engine, self.loader, lock, progress, offline)
         self.additions = Additions(self.loader, Sources(fetcher.store, fetcher.uv).get, gpus, offline)
-        self._files: dict[Layer, list[LockedFile]] = {}
+        self._fetcher = fetcher
+        self._finisher = Finisher(engine, lock)
+        self._files_by_layer: dict[Layer, list[LockedFile]] = {}
         self._forks: set[LayerChain] = set()
-        self._stages: dict[LayerChain, Built] = {}
-        self._turns = KeyedLock()
+        self._scaffolds: dict[LayerChain, Built] = {}
+        self._chain_locks = KeyedLock()
+        self._empty_scaffold_lock = threading.Lock()
+        self._conda_lock = threading.Lock()
 
     def name(self, cell: Cell, config_digest: str | None = None) -> str:
-        """The moving name, or the one that stays with this very image."""
-        return f"{self.repository}:{cell.id}" + (f"-{short_digest(config_digest)}" if config_digest else "")
+        """Return the name that follows a cell's newest image or, given a digest, the one that stays with that image."""
+        moving_name = f"{self.repository}:{cell.id}"
+        return f"{moving_name}-{short_digest(config_digest)}" if config_digest else moving_name
 
     def _tags(self, cell: Cell, config_digest: str) -> list[str]:
-        of_project = [f"{self.claimant.name}:{cell.id}"] if self.claimant else []
-        return [self.name(cell), self.name(cell, config_digest), *of_project]
+        """Return every name that a cell's image gets in the engine."""
+        tags = [self.name(cell), self.name(cell, config_digest)]
+        if self.claimant:
+            tags.append(f"{self.claimant.name}:{cell.id}")
+        return tags
 
     def adopt(self, cell: Cell, built: Built) -> None:
         """Make an image the cell's: give it its tags, and note that this project uses it."""
@@ -101,103 +125,133 @@ class Builder:
                 self.engine.tag(built.id, tag)
 
     def find(self, cell: Cell) -> Built | None:
+        """Return a cell's image, if the engine has one that was built from the cell's present inputs."""
         return self.loader.find(find_cell_blueprint(cell, self.lock))
 
     def expect(self, cells: Sequence[Cell]) -> None:
-        """Name every cell that will be built, so that what they share is loaded once."""
+        """Take note of every cell that will be built, so that what they share is loaded once."""
         self._forks = forks([layer_chain_of(cell, self.lock) for cell in cells])
-        self._files = {layer: files for it in cells for layer, files in package_layers(self.lock, it.id).items()}
+        self._files_by_layer = {}
+        for cell in cells:
+            self._files_by_layer.update(package_layers(self.lock, cell.id))
 
     def remove_scaffolds(self, but_for: Collection[Cell] = ()) -> None:
-        """Remove the scaffolding that those cells don't need. No build may be under way."""
-        stacks = [layer_chain_of(cell, self.lock) for cell in but_for]
-        for stack in list(self._stages):
-            if not any(it[: len(stack)] == stack for it in stacks):
-                self.loader.remove(self._stages.pop(stack))
+        """Remove every scaffold that the cells in `but_for` don't build on. No build may be under way."""
+        needed_chains = [layer_chain_of(cell, self.lock) for cell in but_for]
+        for chain in list(self._scaffolds):
+            if not any(needed[: len(chain)] == chain for needed in needed_chains):
+                self.loader.remove(self._scaffolds.pop(chain))
 
     def drop(self, cell: Cell, blueprint: Blueprint, kept: Collection[str]) -> None:
         """Remove a cell's image, and from the cache each layer above its base whose key is not in `kept`."""
-        for name in self._tags(cell, blueprint.config_digest):
-            self.engine.discard(name)
+        for tag in self._tags(cell, blueprint.config_digest):
+            self.engine.discard(tag)
         base = self.bases.blueprint(cell.chosen.image)
-        for layer in blueprint.layers[len(base.layers) if base else 0 :]:
+        base_height = len(base.layers) if base else 0
+        for layer in blueprint.layers[base_height:]:
             if layer.key not in kept:
                 layer.path.unlink(missing_ok=True)
 
     def build(self, cell: Cell, log: IO[bytes]) -> Built:
-        """Once its base has been made, this may be called from several threads."""
-        image, stack = cell.chosen.image, layer_chain_of(cell, self.lock)
-        base, built = self.bases.get(image, log)
+        """Build a cell's image, save its blueprint and return the image.
+
+        Once `bases.get` has been called for their bases, several cells may be built at once, each in its own thread.
+        """
+        image = cell.chosen.image
+        chain = layer_chain_of(cell, self.lock)
+        base, base_image = self.bases.get(image, log)
         check_base_stack(cell, base.config)
-        self.finisher.check_glibc(image.base, built, self.lock.wheels_of(cell.id))
-        size = sum(layer.estimate for layer in self.loader.missing([*base.layers, *stack[1:]]))
-        with self.progress.step(f"load {cell.id} (up to {human_size(size)} new)", size) as advance:
-            self._stack_up(base, stack, advance)
+        self._finisher.check_glibc(image.base, base_image, self.lock.wheels_of(cell.id))
+
+        layers = real_layers(chain, base.layers)
+        new_size = sum(layer.estimate for layer in self.loader.missing(layers))
+        with self.progress.step(f"load {cell.id} (up to {human_size(new_size)} new)", new_size) as advance:
+            self._load_chain(base, chain, advance)
         with self.progress.step(f"finish {cell.id}"):
-            layers = [*base.layers, *stack[1:], *self.finisher.layers(cell, self._stages[stack], log)]
-            config = self._settings(cell, base, log)
+            layers += self._finisher.finishing_layers(cell, self._scaffolds[chain], log)
+            config = self._plain_config(cell, base, log)
         if additions_of(cell):
             layers, config = self._with_additions(cell, base, layers, config, log)
+
         built = self.loader.load(self.name(cell), layers, config)
-        for layer in stack[1:]:  # the engine may have had a layer whose files a registry will want
-            self._prepare(layer)
-        Blueprint.of(layers, config).save(_key(cell, self.lock, base))
+        # A layer that the engine already had was not sent, but a registry will want its files from the cache.
+        for layer in chain[1:]:
+            self._prepare_layer(layer)
+        Blueprint.of(layers, config).save(_cell_key(cell, self.lock, base))
         return built
 
     def _with_additions(
         self, cell: Cell, base: Blueprint, layers: list[Layer], config: Mapping[str, Any], log: IO[bytes]
     ) -> tuple[list[Layer], Mapping[str, Any]]:
-        """Running them again would give another image, so what they left in the cache is used while it lasts."""
-        earlier, image = find_cell_blueprint(cell, self.lock), cell.chosen.image
-        if earlier and all(layer.is_kept() for layer in earlier.layers[len(layers) :]):
-            return [*layers, *earlier.layers[len(layers) :]], earlier.config
+        """Return an image's layers and config with the user's build steps and Dockerfile instructions applied.
+
+        Running those again would give another image, so what they left in the cache is used while it lasts.
+        """
+        if earlier := find_cell_blueprint(cell, self.lock):
+            added_layers = earlier.layers[len(layers) :]
+            if all(layer.is_kept() for layer in added_layers):
+                return [*layers, *added_layers], earlier.config
         with self.progress.step(f"run the steps of {cell.id}"):
             layers = [*layers, *self.additions.run_steps(cell, layers, config, log)]
-            if render.is_customised(image):
-                layer, config = self.additions.build_dockerfile(cell, layers, base.config, log)
-                layers.append(layer)
+            if render.is_customised(cell.chosen.image):
+                dockerfile_layer, config = self.additions.build_dockerfile(cell, layers, base.config, log)
+                layers.append(dockerfile_layer)
         return layers, config
 
-    def _stack_up(self, base: Blueprint, stack: LayerChain, advance: Advance) -> None:
-        """Each part is sent while the engine unpacks the one below."""
-        failed = threading.Event()
+    def _load_chain(self, base: Blueprint, chain: LayerChain, advance: Advance) -> None:
+        """Load a chain into the engine in parts, leaving a scaffold for each. The last part is the whole chain.
 
-        def load(part: LayerChain, below: Below) -> None:
+        Each part is sent while the engine unpacks the one below.
+        """
+        has_failed = threading.Event()
+
+        def load_part(part: LayerChain, below: PendingLayers) -> None:
             try:
-                if failed.is_set():
-                    below.wait()
-                with self._turns[part]:
-                    if part not in self._stages:
-                        self._stages[part] = self.loader.load_scaffold(
-                            [*base.layers, *part[1:]], base.config, advance, below
-                        )
+                if has_failed.is_set():
+                    below.wait()  # This raises the error of the failed part, before anything is sent in vain.
+                with self._chain_locks[part]:
+                    if part not in self._scaffolds:
+                        layers = real_layers(part, base.layers)
+                        self._scaffolds[part] = self.loader.load_scaffold(layers, base.config, advance, below)
                 below.wait()
             except BaseException:
-                failed.set()
+                has_failed.set()
                 raise
 
-        below = NOTHING
+        pending = NOTHING_PENDING
         with thread_pool(LOADS_AT_ONCE) as pool:
-            for part in cuts(stack, self._forks):
-                below = Below(len(base.layers) + len(part) - 1, pool.submit(load, part, below).result)
-        below.wait()
+            for part in cuts(chain, self._forks):
+                loading = pool.submit(load_part, part, pending)
+                pending = PendingLayers(height=len(real_layers(part, base.layers)), wait=loading.result)
+        pending.wait()
 
-    def _prepare(self, layer: Layer) -> None:
-        if files := self._files.get(layer):
-            self.wait_for(files)
-            if not layer.wheels:
-                with self._turns["python"]:  # one at a time, for the sake of memory
-                    if not layer.is_kept():
-                        keep_conda(layer, files)
+    def _prepare_layer(self, layer: Layer) -> None:
+        """Wait for a package layer's downloads and, if they are conda packages, make the layer from them."""
+        files = self._files_by_layer.get(layer)
+        if not files:
+            return
+        self._fetcher.wait(files)
+        if not layer.wheels:
+            with self._conda_lock:  # Conda layers are made one at a time, for the sake of memory.
+                if not layer.is_kept():
+                    keep_conda(layer, files)
 
-    def _settings(self, cell: Cell, base: Blueprint, log: IO[bytes]) -> Mapping[str, Any]:
-        """envbuild's own Dockerfile changes no file, so it is built on an empty image with the base's settings."""
-        hollow, tag = (Layer(base.config_digest), Layer("empty")), scaffold_name()
-        with self._turns["empty"]:
-            if hollow not in self._stages:
-                self._stages[hollow] = self.loader.load_scaffold([empty_layer()], base.config)
+    def _plain_config(self, cell: Cell, base: Blueprint, log: IO[bytes]) -> Mapping[str, Any]:
+        """Return the config that envbuild's own Dockerfile gives a cell's image.
+
+        That Dockerfile changes no file, so it is built on an empty image with the base's config.
+        """
+        tag = scaffold_name()
+        arguments = {"PACKAGES": self._empty_scaffold(base).id}
         try:
-            arguments = {"PACKAGES": self._stages[hollow].id}
             return self.engine.build(render.cell_dockerfile(cell, plain=True), arguments, tag, log, network=False)
         finally:
             self.engine.discard(tag)
+
+    def _empty_scaffold(self, base: Blueprint) -> Built:
+        """Return an image that has a base's config and none of its files."""
+        key = (Layer(base.config_digest), Layer("empty"))  # No cell's chain starts like this.
+        with self._empty_scaffold_lock:
+            if key not in self._scaffolds:
+                self._scaffolds[key] = self.loader.load_scaffold([empty_layer()], base.config)
+            return self._scaffolds[key]

@@ -16,20 +16,21 @@ def claims_folder() -> Path:
 
 @dataclass(frozen=True)
 class Claims:
-    """What one project uses."""
+    """The images that one project uses."""
 
-    matrix: Path
+    matrix: Path  # the project's matrix file
     names: frozenset[str]  # each name under which it has ever tagged an image
     images: frozenset[str]  # config digests
 
 
 def read_claims() -> list[Claims]:
     """Return the claims of every project that has built with this cache."""
-    records = filter(None, map(read_record, sorted(claims_folder().glob("*.json"))))
-    return [
-        Claims(Path(record["matrix"]), frozenset(record["names"]), frozenset(record["images"].values()))
-        for record in records
-    ]
+    all_claims = []
+    for path in sorted(claims_folder().glob("*.json")):
+        if record := read_record(path):
+            images = frozenset(record["images"].values())
+            all_claims.append(Claims(matrix=Path(record["matrix"]), names=frozenset(record["names"]), images=images))
+    return all_claims
 
 
 class Claimant:
@@ -39,11 +40,11 @@ class Claimant:
         self.name = name
         self._matrix = str(matrix.resolve())
         self._path = claims_folder() / f"{fingerprint(self._matrix)}.json"
-        self._writing = threading.Lock()
+        self._write_lock = threading.Lock()
 
     def claim(self, cell_id: str, config_digest: str) -> None:
         """Note that the project now uses this image for a cell, in place of any earlier one."""
-        with self._writing:
+        with self._write_lock:
             old = read_record(self._path) or {"names": [], "images": {}}
             names = sorted({*old["names"], self.name})
             new = {"matrix": self._matrix, "names": names, "images": {**old["images"], cell_id: config_digest}}

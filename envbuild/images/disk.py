@@ -1,4 +1,4 @@
-"""How much room a run needs, asked before it starts, and the batches in which it keeps to a budget."""
+"""Estimates the disk space that building needs before it starts, and splits the cells into batches for a budget."""
 
 from __future__ import annotations
 
@@ -6,29 +6,42 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from envbuild.errors import InputError, MachineError
 from envbuild.images.base import base_key
 from envbuild.images.blueprint import find_blueprint
 from envbuild.images.builder import layer_chain_of
+from envbuild.images.layers import Layer
 from envbuild.images.loader import Loader
-from envbuild.images.sharing import LARGE_LOAD, LOADS_AT_ONCE, LayerChain, sharing_order
+from envbuild.images.sharing import LARGE_LOAD, LOADS_AT_ONCE, LayerChain, prefixes, real_layers, sharing_order
 from envbuild.lock.downloads.cache import Store
 from envbuild.lock.file import Lock
 from envbuild.solver.model import Cell
 from envbuild.util.cache import cache_dir
 from envbuild.util.files import human_size
 
-BASE = 500_000_000  # a bootstrapped Debian with compilers, in the engine; the cache needs as much to make and keep it
-DERIVED = 200_000_000  # one cell's bytecode in the engine; the cache needs as much for that and for its Python
+# A bootstrapped Debian with compilers takes this many bytes in the engine. The cache needs as many to make and keep it.
+_BASE_SIZE = 500_000_000
+# One cell's bytecode takes this many in the engine. The cache needs as many for that and for the cell's Python.
+_DERIVED_SIZE = 200_000_000
+
+
+class CellShare(NamedTuple):
+    """The bytes that one cell needs beyond what the cells before it need."""
+
+    downloads: int
+    layers: int
 
 
 @dataclass(frozen=True)
 class DiskNeeds:
+    """The bytes that building some cells will take up, at the most."""
+
     downloads: int
-    cache: int
+    cache: int  # downloads included
     engine: int
-    shares: dict[str, tuple[int, int]] = field(default_factory=dict)  # bytes that each cell adds: downloads, layers
+    shares: dict[str, CellShare] = field(default_factory=dict)  # by cell id
 
     @property
     def total(self) -> int:
@@ -36,82 +49,139 @@ class DiskNeeds:
 
 
 class Estimator:
-    """Counts from what the cache and the engine hold when it is made. With no loader, the engine holds nothing."""
+    """Estimates what cells need beyond what the cache and the engine held when the estimator was made.
+
+    Without a loader, the engine is taken to hold nothing. `jobs` is the number of cells that are built at once.
+    """
 
     def __init__(self, lock: Lock, cells: Sequence[Cell], loader: Loader | None, jobs: int) -> None:
-        self.lock, self.jobs, self.twice = lock, jobs, bool(loader and loader.engine.uses_containerd)
-        self.stacks = {cell.id: layer_chain_of(cell, lock) for cell in cells}
-        self.absent = {it for cell in cells for it in lock.files_of(cell.id) if not Store.path(it.sha256).exists()}
-        self._held: set[LayerChain] = set()
-        for cell in cells:
-            base, stack = find_blueprint(base_key(cell.chosen.image, lock)), self.stacks[cell.id]
-            if loader and base and (height := loader.height([*base.layers, *stack[1:]]) - len(base.layers)) >= 0:
-                self._held.update(stack[: place + 1] for place in range(height + 1))
+        self._lock = lock
+        self._jobs = jobs
+        self._uses_containerd = loader is not None and loader.engine.uses_containerd
+        self.stacks = {cell.id: layer_chain_of(cell, lock) for cell in cells}  # each cell's chain of layers
+        files = {file for cell in cells for file in lock.files_of(cell.id)}
+        self.absent = {file for file in files if not Store.path(file.sha256).exists()}  # what has to be downloaded
+        self._loaded_chains: set[LayerChain] = set()
+        if loader:
+            for cell in cells:
+                self._loaded_chains.update(self._loaded_prefixes(cell, loader))
+
+    def _loaded_prefixes(self, cell: Cell, loader: Loader) -> list[LayerChain]:
+        """Return the prefixes of a cell's chain that the engine has."""
+        base = find_blueprint(base_key(cell.chosen.image, self._lock))
+        if base is None:
+            return []
+        chain = self.stacks[cell.id]
+        height_above_base = loader.height(real_layers(chain, base.layers)) - len(base.layers)
+        if height_above_base < 0:
+            return []
+        return prefixes(chain[: 1 + height_above_base])
 
     def needs(self, cells: Sequence[Cell]) -> DiskNeeds:
-        files, stacks, shares, bases = set(self.absent), set(self._held), {}, 0
-        new = []
+        """Return what these cells need together. What several of them share is counted for the first."""
+        uncounted_files = set(self.absent)
+        counted_chains = set(self._loaded_chains)
+        new_layers: list[Layer] = []  # A layer is here once for each chain that it is put on top of.
+        bases_size = 0
+        shares = {}
         for cell in cells:
-            stack, wanted = self.stacks[cell.id], files.intersection(self.lock.files_of(cell.id))
-            parts = [part for place in range(len(stack)) if (part := stack[: place + 1]) not in stacks]
-            base = BASE * (stack[:1] in parts)
-            shares[cell.id] = sum(it.size for it in wanted), base + DERIVED + sum(it[-1].estimate for it in parts)
-            files, bases = files - wanted, bases + base
-            stacks.update(parts)
-            new += [part[-1] for part in parts]
-        downloads, layers = (sum(share[at] for share in shares.values()) for at in (0, 1))
-        if self.twice:  # the containerd store keeps each distinct layer as a file too
-            extra = sum(layer.estimate for layer in set(new)) + bases + DERIVED * len(cells)
-        else:  # the other holds each load twice until it ends
-            largest = sorted((layer.estimate for layer in new), reverse=True)[
-                : LOADS_AT_ONCE * min(self.jobs, len(cells))
-            ]
-            extra = min(layers, sum(LARGE_LOAD + size for size in largest))
-        return DiskNeeds(downloads, downloads + bases + DERIVED * len(cells), layers + extra, shares)
+            new_files = uncounted_files.intersection(self._lock.files_of(cell.id))
+            uncounted_files -= new_files
+            chain = self.stacks[cell.id]
+            new_chains = [prefix for prefix in prefixes(chain) if prefix not in counted_chains]
+            counted_chains.update(new_chains)
+            cell_layers = [prefix[-1] for prefix in new_chains]
+            new_layers += cell_layers
+            base_size = _BASE_SIZE if chain[:1] in new_chains else 0
+            bases_size += base_size
+            shares[cell.id] = CellShare(
+                downloads=sum(file.size for file in new_files),
+                layers=base_size + _DERIVED_SIZE + sum(layer.estimate for layer in cell_layers),
+            )
+
+        downloads_size = sum(share.downloads for share in shares.values())
+        layers_size = sum(share.layers for share in shares.values())
+        generated_size = bases_size + _DERIVED_SIZE * len(cells)
+        if self._uses_containerd:  # This store keeps each distinct layer as a file too.
+            overhead = sum(layer.estimate for layer in set(new_layers)) + generated_size
+        else:  # A classic store holds each load twice until it ends.
+            overhead = min(layers_size, self._largest_loads_size(new_layers, len(cells)))
+        return DiskNeeds(
+            downloads=downloads_size,
+            cache=downloads_size + generated_size,
+            engine=layers_size + overhead,
+            shares=shares,
+        )
+
+    def _largest_loads_size(self, layers: Sequence[Layer], cell_count: int) -> int:
+        """Return the most bytes that can be on their way into the engine at once.
+
+        A load ends with the layer that takes it to LARGE_LOAD, so it is over that size by one layer at the most.
+        """
+        load_count = LOADS_AT_ONCE * min(self._jobs, cell_count)
+        sizes = sorted((layer.estimate for layer in layers), reverse=True)
+        return sum(LARGE_LOAD + size for size in sizes[:load_count])
 
     def batches(self, cells: Sequence[Cell], budget: int | None) -> list[list[Cell]]:
-        """Each fits the budget once what only those before it needed has been dropped."""
+        """Split cells into batches that each fit a budget in bytes, or raise InputError if one cell alone doesn't.
+
+        A batch fits once what only the batches before it needed has been dropped.
+        """
         if budget is None:
             return [list(cells)] if cells else []
-        by_id, batches = {cell.id: cell for cell in cells}, list[list[Cell]]()
-        for name in sharing_order({name: self.stacks[name] for name in by_id}):
-            if batches and self.needs([*batches[-1], by_id[name]]).total <= budget:
-                batches[-1].append(by_id[name])
+        cells_by_id = {cell.id: cell for cell in cells}
+        batches: list[list[Cell]] = []
+        for cell_id in sharing_order({cell.id: self.stacks[cell.id] for cell in cells}):
+            cell = cells_by_id[cell_id]
+            if batches and self.needs([*batches[-1], cell]).total <= budget:
+                batches[-1].append(cell)
             else:
-                batches.append([by_id[name]])
-        if (most := max((self.needs(batch).total for batch in batches), default=0)) > budget:
-            raise InputError("--disk-budget is too small", f"the largest cell alone needs about {human_size(most)}")
+                batches.append([cell])
+        largest = max((self.needs(batch).total for batch in batches), default=0)
+        if largest > budget:
+            raise InputError("--disk-budget is too small", f"the largest cell alone needs about {human_size(largest)}")
         return batches
 
 
 def check_disk(batches: Sequence[DiskNeeds], engine_folder: Path | None) -> str:
-    """Says what is needed at the most, or raises if it isn't there."""
-    folders = {"cache": cache_dir(), **({"engine": engine_folder} if engine_folder else {})}
-    disks: dict[int, list[str]] = {}
-    for part, folder in folders.items():
-        disks.setdefault(nearest_folder(folder).stat().st_dev, []).append(part)
-    room = []
-    for parts in disks.values():
-        total = max(sum(getattr(needs, part) for part in parts) for needs in batches)
-        free = shutil.disk_usage(nearest_folder(folders[parts[0]])).free
-        if total > free:
-            names = " and ".join(str(folders[part]) for part in parts)
-            why = f"about {human_size(total)} is needed for {names}, and {human_size(free)} is free"
-            hint = "free some (`envbuild prune`), work in batches with --disk-budget, or move ENVBUILD_CACHE"
-            raise MachineError("not enough disk", why, hint)
-        room.append(f"{human_size(total)} of the {human_size(free)} free")
-    remote = human_size(max(needs.engine for needs in batches))
-    elsewhere = "" if engine_folder else f" here, and {remote} where the engine runs"
-    return f"Disk needed: about {' and '.join(room)}{elsewhere}."
+    """Return a sentence on the most space that any batch needs, or raise MachineError if that much isn't free.
+
+    `engine_folder` is None for an engine on another machine, whose disk can't be checked.
+    """
+    cache = cache_dir()
+    cache_size = max(needs.cache for needs in batches)
+    engine_size = max(needs.engine for needs in batches)
+    if engine_folder is None:
+        usage = f"{_require_space([cache], cache_size)} here, and {human_size(engine_size)} where the engine runs"
+    elif _device_of(cache) == _device_of(engine_folder):
+        usage = _require_space([cache, engine_folder], max(needs.total for needs in batches))
+    else:
+        usage = f"{_require_space([cache], cache_size)} and {_require_space([engine_folder], engine_size)}"
+    return f"Disk needed: about {usage}."
+
+
+def _require_space(folders: Sequence[Path], size: int) -> str:
+    """Raise MachineError unless the one disk of these folders has `size` bytes free. Return both amounts in words."""
+    free = shutil.disk_usage(nearest_folder(folders[0])).free
+    if size > free:
+        names = " and ".join(str(folder) for folder in folders)
+        why = f"about {human_size(size)} is needed for {names}, and {human_size(free)} is free"
+        hint = "free some (`envbuild prune`), work in batches with --disk-budget, or move ENVBUILD_CACHE"
+        raise MachineError("not enough disk", why, hint)
+    return f"{human_size(size)} of the {human_size(free)} free"
+
+
+def _device_of(folder: Path) -> int:
+    return nearest_folder(folder).stat().st_dev
 
 
 def nearest_folder(folder: Path) -> Path:
-    """The folder, or the closest parent that exists and that this user may look at."""
-    return next(it for it in (folder, *folder.parents) if _can_see(it))
+    """Return the folder itself or its closest parent, whichever first exists and may be looked at by this user."""
+    return next(candidate for candidate in (folder, *folder.parents) if _is_visible_folder(candidate))
 
 
-def _can_see(folder: Path) -> bool:
+def _is_visible_folder(path: Path) -> bool:
     try:
-        return folder.is_dir()
+        return path.is_dir()
     except PermissionError:
         return False

@@ -1,4 +1,4 @@
-"""The steps that need the image's own programs, and so a container: checking glibc, bytecode and the last touches."""
+"""Does the work that needs an image's own programs, and so a container: the glibc check and the finishing layers."""
 
 from __future__ import annotations
 
@@ -7,102 +7,120 @@ import io
 import json
 import re
 import tarfile
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO
 
 from envbuild.catalog.nvidia import component_of
 from envbuild.engine import STOPPED, Engine, Launch
-from envbuild.errors import BuildError, MachineError
+from envbuild.errors import BuildError, EnvbuildError, MachineError
 from envbuild.images import PYTHON, render
 from envbuild.images.layers import LAYOUT, Layer, keep
 from envbuild.images.loader import Built
 from envbuild.images.packages import layer_key
+from envbuild.images.scripts import BUILD_FOLDER, BUILD_FOLDER_IN_TAR, fetch_as_tar, put_scripts, scripts_fingerprint
 from envbuild.lock.file import Lock, LockedFile
 from envbuild.net.simple import wheel_glibc
 from envbuild.solver.model import Cell
-from envbuild.util import liveness
-from envbuild.util.files import fingerprint, fingerprint_folder, shipped
+from envbuild.util.files import fingerprint
 from envbuild.util.locks import KeyedLock
-from envbuild.util.tar import Entry, archive, file_mode, folder_entries, with_folders
+from envbuild.util.tar import Entry, file_mode
 from envbuild.util.versions import dotted, ver
 
-_WORK = "/envbuild-build"
-
-
-@functools.cache
-def scripts_version() -> str:
-    return fingerprint_folder(shipped("dockerfiles") / "scripts")
+_GLIBC_COMMAND = ("/bin/sh", "-c", "getconf GNU_LIBC_VERSION || ldd --version")
+_GLIBC_VERSION = re.compile(r"(?:glibc|GNU libc\)|GLIBC.*\)) (\d+\.\d+)")
+_OUTPUT_FOLDER = f"{BUILD_FOLDER}/out"
+# These keep a base's own variables, and Python's random hashes, from changing what the scripts write.
+_SCRIPT_VARIABLES = {
+    "PYTHONHASHSEED": "0",
+    "PYTHONHOME": "",
+    "PYTHONPATH": "",
+    "PYTHONOPTIMIZE": "",
+    "LC_ALL": "C.UTF-8",
+}
+_SCRIPT_TIMEOUT = 3600  # seconds
+_QUOTED_LINES = 3  # of a script's output, when it fails
 
 
 class Finisher:
+    """Checks bases' glibc and makes cells' finishing layers. It may be called from several threads."""
+
     def __init__(self, engine: Engine, lock: Lock) -> None:
-        self.engine, self.lock = engine, lock
-        self._turns = KeyedLock()
-        self._glibc: dict[str, str] = {}
+        self._engine = engine
+        self._lock = lock
+        self._thread_locks = KeyedLock()
+        self._glibc_outputs: dict[str, str] = {}  # by the base's image id
 
     def check_glibc(self, name: str, base: Built, wheels: Sequence[LockedFile]) -> None:
-        with self._turns[base.id]:
-            if base.id not in self._glibc:
-                command = ["/bin/sh", "-c", "getconf GNU_LIBC_VERSION || ldd --version"]
-                code, said = self.engine.output(Launch(base.id, command))
+        """Raise BuildError if a base has no glibc, or an older one than a wheel needs. `name` is for the message."""
+        match = _GLIBC_VERSION.search(self._glibc_output(base))
+        if not match:
+            raise BuildError(f"{name} has no glibc", "CUDA's libraries need it", "use a Debian, Ubuntu or Rocky base")
+        version = match[1]
+        demands = [(wheel_glibc(wheel.filename) or (), wheel.filename) for wheel in wheels]
+        needed, filename = max(demands, default=((), ""))
+        if ver(version) < needed:
+            why = f"{filename} needs {dotted(needed)}"
+            raise BuildError(f"{name} has glibc {version}", why, f'set glibc = "{version}" under [image]')
+
+    def _glibc_output(self, base: Built) -> str:
+        """Return what a base prints when it is asked for its glibc version. Each base is asked once."""
+        with self._thread_locks[base.id]:
+            if base.id not in self._glibc_outputs:
+                code, output = self._engine.output(Launch(base.id, _GLIBC_COMMAND))
                 if code in STOPPED:
                     raise MachineError("a container was stopped from outside", hint="run again")
-                self._glibc[base.id] = said
-        if not (found := re.search(r"(?:glibc|GNU libc\)|GLIBC.*\)) (\d+\.\d+)", self._glibc[base.id])):
-            raise BuildError(f"{name} has no glibc", "CUDA's libraries need it", "use a Debian, Ubuntu or Rocky base")
-        needed, filename = max((wheel_glibc(it.filename) or (), it.filename) for it in wheels) if wheels else ((), "")
-        if ver(found[1]) < needed:
-            why = f"{filename} needs {dotted(needed)}"
-            raise BuildError(f"{name} has glibc {found[1]}", why, f'set glibc = "{found[1]}" under [image]')
+                self._glibc_outputs[base.id] = output
+            return self._glibc_outputs[base.id]
 
-    def layers(self, cell: Cell, stack: Built, log: IO[bytes]) -> list[Layer]:
-        settings = render.finish_settings(cell, self.lock)
-        with_code = [file for file in self.lock.files_of(cell.id) if not component_of(file.name)]
-        layers = {
-            "bytecode": Layer(fingerprint(layer_key(with_code), render.script("bytecode.py"))),
-            "finish": Layer(fingerprint(LAYOUT, stack.layers, scripts_version(), settings)),
+    def finishing_layers(self, cell: Cell, scaffold: Built, log: IO[bytes]) -> list[Layer]:
+        """Return a cell's layer of bytecode and its layer of last touches, making any that the cache lacks.
+
+        `scaffold` is the image of the cell's base and packages.
+        """
+        settings = render.finish_settings(cell, self._lock)
+        # NVIDIA's packages are left out of the key, so cells that differ only in those share their bytecode.
+        files_with_code = [file for file in self._lock.files_of(cell.id) if not component_of(file.name)]
+        layers_by_script = {
+            "bytecode.py": Layer(fingerprint(layer_key(files_with_code), render.script("bytecode.py"))),
+            "finish.py": Layer(fingerprint(LAYOUT, scaffold.layers, scripts_fingerprint(), settings)),
         }
-        for name, layer in layers.items():
-            with self._turns[layer]:
+        for script, layer in layers_by_script.items():
+            with self._thread_locks[layer]:
                 if not layer.is_kept():
-                    self._run_script(name, layer.key, settings, stack, log)
-        return list(layers.values())
+                    self._make_layer(layer, script, settings, scaffold, log)
+        return list(layers_by_script.values())
 
-    def _run_script(self, name: str, key: str, settings: Mapping[str, object], stack: Built, log: IO[bytes]) -> None:
-        files = [
-            *folder_entries(shipped("dockerfiles") / "scripts", _WORK[1:], follow_links=True),
-            Entry.of_bytes(f"{_WORK[1:]}/finish.json", json.dumps(settings).encode()),
-        ]
-        command = [PYTHON, "-BS", f"{_WORK}/{name}.py", f"{_WORK}/out"]
-        environment = {
-            "PYTHONHASHSEED": "0",
-            "PYTHONHOME": "",
-            "PYTHONPATH": "",
-            "PYTHONOPTIMIZE": "",
-            "LC_ALL": "C.UTF-8",
-        }
-        said = io.BytesIO()
-        with self.engine.container(Launch(stack.id, command, environment=environment)) as container:
-            container.put(archive(with_folders(files)))
+    def _make_layer(
+        self, layer: Layer, script: str, settings: Mapping[str, object], scaffold: Built, log: IO[bytes]
+    ) -> None:
+        """Run a script in a container of the scaffold, and store its output folder in the cache as the layer."""
+        settings_file = Entry.of_bytes(f"{BUILD_FOLDER_IN_TAR}/finish.json", json.dumps(settings).encode())
+        command = [PYTHON, "-BS", f"{BUILD_FOLDER}/{script}", _OUTPUT_FOLDER]
+        output = io.BytesIO()
+        with self._engine.container(Launch(scaffold.id, command, environment=_SCRIPT_VARIABLES)) as container:
+            put_scripts(container, [settings_file])
             container.start()
-            ending = container.follow(3600, said.write, said)
-            log.write(said.getvalue())
+            ending = container.follow(_SCRIPT_TIMEOUT, output.write, output)
+            log.write(output.getvalue())
             if ending.code:
                 container.require_room()
-                why = "\n".join(said.getvalue().decode(errors="replace").splitlines()[-3:])
-                kind = MachineError if ending.code in STOPPED or b"No space left" in said.getvalue() else BuildError
-                raise kind(f"{name}.py exited with {ending.code} in the image", why)
-            with tempfile.TemporaryFile(dir=liveness.scratch()) as raw:
-                container.get(f"{_WORK}/out", raw)
-                raw.seek(0)
-                with tarfile.open(fileobj=raw) as tar:
-                    keep(key, _entries_in(tar))
+                raise _script_failure(script, ending.code, output.getvalue().decode(errors="replace"))
+            with fetch_as_tar(container, _OUTPUT_FOLDER) as tar:
+                keep(layer.key, _folder_contents(tar))
 
 
-def _entries_in(tar: tarfile.TarFile) -> Iterator[Entry]:
+def _script_failure(script: str, code: int, output: str) -> EnvbuildError:
+    """Return the error for a script that failed. It is the machine's fault if the script was stopped or out of disk."""
+    error_class = MachineError if code in STOPPED or "No space left" in output else BuildError
+    return error_class(f"{script} exited with {code} in the image", "\n".join(output.splitlines()[-_QUOTED_LINES:]))
+
+
+def _folder_contents(tar: tarfile.TarFile) -> Iterator[Entry]:
+    """Yield the files and symlinks in an archive of one folder, with paths relative to that folder."""
+
     def read(member: tarfile.TarInfo) -> list[bytes]:
-        return [stream.read()] if (stream := tar.extractfile(member)) else []
+        stream = tar.extractfile(member)
+        return [stream.read()] if stream else []
 
     for member in tar:
         path = member.name.partition("/")[2]

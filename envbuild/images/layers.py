@@ -1,13 +1,18 @@
-"""A layer in its two forms: plain for an engine, gzip for a registry. Equal files give equal bytes in both."""
+"""Reads and stores layers in their two forms: a plain tar stream for an engine, and gzip for a registry.
+
+Equal files give equal bytes in both forms.
+"""
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import IO
 
 import installer
 from isal import igzip
@@ -21,24 +26,30 @@ from envbuild.util.cache import cache_dir
 from envbuild.util.files import CHUNK, chunks, read_record, sha256_file, write_record
 from envbuild.util.tar import Entry, archive, archive_size, with_folders
 
-LAYOUT = 1  # raise it with any change that gives other bytes for the same files
-Content = tuple[int, Iterable[bytes]]
+LAYOUT = 1  # Raise it with any change that gives other bytes for the same files.
+_GZIP_WBITS = 16 + zlib.MAX_WBITS  # This asks zlib for a gzip header and trailer.
 
 
 @dataclass(frozen=True)
 class Digests:
+    """The digest and size of a layer in each of its forms. The names of the fields are stored in the cache."""
+
     digest: str
     size: int
     gzip_digest: str
     gzip_size: int
-    installer: str | None = None  # its release, which writes the scripts in a layer of wheels
+    installer: str | None = None  # the version of `installer`, which writes the scripts in a layer of wheels
 
 
-class _Tally:
+class _Hasher:
+    """Takes the digest and size of a stream as it goes by."""
+
     def __init__(self) -> None:
-        self._hash, self.size = hashlib.sha256(), 0
+        self._hash = hashlib.sha256()
+        self.size = 0
 
-    def passing(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
+    def pass_through(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
+        """Yield the blocks unchanged, adding each to the digest and the size."""
         for block in blocks:
             self._hash.update(block)
             self.size += len(block)
@@ -55,93 +66,133 @@ def layers_folder() -> Path:
 
 @dataclass(frozen=True)
 class Layer:
-    """Read straight from downloaded wheels or, if it has none, from a file that the cache keeps."""
+    """A reference to one layer of an image. The names of the fields are stored in blueprints.
 
-    key: str
-    estimate: int = 0
-    wheels: tuple[tuple[str, str], ...] = ()  # sha256 and file name
+    A layer of wheels is never stored: it is read straight from the downloads each time. Any other layer is *kept* in
+    the cache as a gzip file.
+    """
+
+    key: str  # its name in the cache: a hash of its inputs or of its content
+    estimate: int = 0  # about how many bytes it has, uncompressed
+    wheels: tuple[tuple[str, str], ...] = ()  # the sha256 and file name of each wheel
     sources: tuple[str, ...] = ()  # the sha256 of each download that it is made from
 
     @property
     def path(self) -> Path:
+        """Return the path of a kept layer's gzip file."""
         return layers_folder() / f"{self.key}.tar.gz"
 
     @property
     def record(self) -> Path:
+        """Return the path of the file that holds the layer's digests."""
         return layers_folder() / f"{self.key}.json"
 
     @property
     def digests(self) -> Digests | None:
-        """Known once the layer has been written out, in this run or an earlier one."""
-        noted = read_record(self.record)
-        return Digests(**noted) if noted and noted["installer"] in (None, installer.__version__) else None
+        """Return the layer's digests, or None until it has been written out once, in this session or an earlier one.
+
+        Digests that were taken with another version of `installer` don't count.
+        """
+        record = read_record(self.record)
+        if record and record["installer"] in (None, installer.__version__):
+            return Digests(**record)
+        return None
 
     def is_kept(self) -> bool:
-        known = self.digests
-        return bool(known and self.path.exists() and known.gzip_digest == f"sha256:{sha256_file(self.path)}")
+        """Tell whether the cache has an undamaged gzip file of the layer. This reads the whole file."""
+        digests = self.digests
+        if digests is None or not self.path.exists():
+            return False
+        return digests.gzip_digest == f"sha256:{sha256_file(self.path)}"
 
     def is_at_hand(self, store: Store) -> bool:
-        """Whether the cache holds, undamaged, all that it is read from."""
-        return all(store.has(sha256) for sha256, _ in self.wheels) if self.wheels else self.is_kept()
-
-    def plain(self) -> Content:
+        """Tell whether the cache holds, undamaged, all that the layer is read from."""
         if self.wheels:
-            entries = self._entries()
-            return archive_size(entries), self._noting(entries)
-        known = self.digests
-        if known is None:
-            raise FileNotFoundError(2, "it has gone from the cache", str(self.record))
-        return known.size, self._inflated()
+            return all(store.has(sha256) for sha256, _filename in self.wheels)
+        return self.is_kept()
+
+    def plain(self) -> tuple[int, Iterable[bytes]]:
+        """Return the size and the blocks of the tar stream. Reading a layer of wheels to its end notes its digests."""
+        if self.wheels:
+            entries = self._wheel_entries()
+            return archive_size(entries), self._archive_and_note_digests(entries)
+        digests = self.digests
+        if digests is None:
+            raise FileNotFoundError(errno.ENOENT, "it has gone from the cache", str(self.record))
+        return digests.size, self._inflate_kept_file()
 
     def gzipped(self) -> Iterable[bytes]:
-        return chained(self._entries()) if self.wheels else chunks(self.path)
+        """Return the blocks of the gzip stream."""
+        return chained(self._wheel_entries()) if self.wheels else chunks(self.path)
 
-    def _entries(self) -> list[Entry]:
-        entries = (entry for sha256, name in self.wheels for entry in wheel_entries(Store.path(sha256), name))
+    def _wheel_entries(self) -> list[Entry]:
+        """Return the files and folders that installing the layer's wheels would make."""
+        entries = []
+        for sha256, filename in self.wheels:
+            entries += wheel_entries(Store.path(sha256), filename)
         return with_folders(entries, writable=PREFIX)
 
-    def _inflated(self) -> Iterator[bytes]:
+    def _inflate_kept_file(self) -> Iterator[bytes]:
         with igzip.open(self.path, "rb") as stream:  # type: ignore[no-untyped-call]
-            yield from iter(lambda: stream.read(CHUNK), b"")
+            yield from read_blocks(stream)
 
-    def _noting(self, entries: list[Entry]) -> Iterator[bytes]:
-        """Both digests come from the same entries, so what a registry gets is what the engine tested."""
-        plain, packed = _Tally(), _Tally()
-        yield from plain.passing(archive(entries))
-        if not (known := self.digests) or known.digest != plain.digest:
-            for _ in packed.passing(chained(entries)):
-                pass
-            noted = Digests(plain.digest, plain.size, packed.digest, packed.size, installer.__version__)
-            write_record(self.record, asdict(noted))
+    def _archive_and_note_digests(self, entries: list[Entry]) -> Iterator[bytes]:
+        """Yield the tar stream, and then store the digests of both forms unless the cache has them already.
+
+        Both digests come from the same entries, so what a registry gets is what the engine tested.
+        """
+        plain = _Hasher()
+        yield from plain.pass_through(archive(entries))
+        stored = self.digests
+        if stored and stored.digest == plain.digest:
+            return
+        gzipped = _Hasher()
+        for _ in gzipped.pass_through(chained(entries)):
+            pass
+        digests = Digests(plain.digest, plain.size, gzipped.digest, gzipped.size, installer.__version__)
+        write_record(self.record, asdict(digests))
 
 
 def keep(key: str, entries: Iterable[Entry]) -> Layer:
-    return keep_blocks(archive(with_folders(entries, writable=PREFIX)), lambda digest: key)
+    """Store files in the cache as the layer with this key, and return it."""
+    return keep_blocks(archive(with_folders(entries, writable=PREFIX)), key)
 
 
-def empty_layer() -> Layer:
-    """Just enough for an engine to create a container."""
-    layer = Layer("empty")
-    return layer if layer.is_kept() else keep(layer.key, [Entry("etc", mode=0o755), Entry("proc", mode=0o755)])
-
-
-def keep_blocks(blocks: Iterable[bytes], key_of: Callable[[str], str] = lambda digest: digest[7:]) -> Layer:
-    """Store a tar stream that can't be read straight from a download. By default its key is its digest."""
-    plain, packed, draft = _Tally(), _Tally(), liveness.scratch() / f"{os.urandom(6).hex()}.tar.gz"
+def keep_blocks(blocks: Iterable[bytes], key: str | None = None) -> Layer:
+    """Store a tar stream in the cache as a layer, and return it. By default its key is its digest."""
+    plain = _Hasher()
+    gzipped = _Hasher()
+    draft = liveness.scratch() / f"{os.urandom(6).hex()}.tar.gz"
     try:
         with draft.open("wb") as out:
-            out.writelines(packed.passing(_compressed(plain.passing(blocks))))
-        layer = Layer(key_of(plain.digest), plain.size)
+            compressed_blocks = _compress(plain.pass_through(blocks))
+            out.writelines(gzipped.pass_through(compressed_blocks))
+        if key is None:
+            key = plain.digest.removeprefix("sha256:")
+        layer = Layer(key, estimate=plain.size)
         layers_folder().mkdir(exist_ok=True)
         draft.replace(layer.path)
     finally:
         draft.unlink(missing_ok=True)
-    write_record(layer.record, asdict(Digests(plain.digest, plain.size, packed.digest, packed.size)))
+    write_record(layer.record, asdict(Digests(plain.digest, plain.size, gzipped.digest, gzipped.size)))
     return layer
 
 
-def _compressed(blocks: Iterable[bytes]) -> Iterator[bytes]:
-    """With zlib: isal is faster, but its output may differ between processors."""
-    deflater = zlib.compressobj(1, wbits=31)
-    yield from map(deflater.compress, blocks)
-    yield deflater.flush()
+def empty_layer() -> Layer:
+    """Return a layer that has just enough for an engine to create a container."""
+    layer = Layer("empty")
+    if layer.is_kept():
+        return layer
+    return keep(layer.key, [Entry("etc", mode=0o755), Entry("proc", mode=0o755)])
+
+
+def read_blocks(stream: IO[bytes]) -> Iterator[bytes]:
+    """Return the rest of an open file as an iterator of blocks."""
+    return iter(lambda: stream.read(CHUNK), b"")
+
+
+def _compress(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """Yield a stream as gzip. This uses zlib: isal is faster, but its output may differ between processors."""
+    compressor = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=_GZIP_WBITS)
+    yield from map(compressor.compress, blocks)
+    yield compressor.flush()

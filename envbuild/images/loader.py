@@ -1,9 +1,7 @@
-"""Puts images into the engine, sending only the layers that it lacks, and remembers which it made."""
+"""Puts images into the engine, sending only the layers that it lacks, and remembers which images it has put there."""
 
 from __future__ import annotations
 
-import itertools
-import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -12,7 +10,7 @@ from typing import Any, NamedTuple
 from envbuild.engine import OWNER_LABEL, Engine
 from envbuild.errors import MachineError
 from envbuild.images.blueprint import Blueprint
-from envbuild.images.layers import Digests, Layer
+from envbuild.images.layers import Layer
 from envbuild.net.registry import CONFIG, LAYER, MANIFEST, describe
 from envbuild.util import liveness
 from envbuild.util.cache import cache_dir
@@ -20,76 +18,103 @@ from envbuild.util.files import canonical_json, fingerprint, read_record, write_
 from envbuild.util.progress import Advance
 from envbuild.util.tar import Entry, archive
 
-SCAFFOLDS = "envbuild-stage"
+SCAFFOLDS = "envbuild-stage"  # the repository of the scaffolds in the engine
 
 
 @dataclass(frozen=True)
 class Built:
+    """An image in the engine. The names of the fields are stored in the cache."""
+
     id: str
     config_digest: str
-    layers: list[str]
-    tags: Sequence[str] = ()  # when it was found
+    layers: list[str]  # the digests of the uncompressed layers, from the bottom
+    tags: Sequence[str] = ()  # Only `Loader.find` fills these in.
 
 
-class Below(NamedTuple):
-    """The lowest layers of an image, which another load is bringing."""
+class PendingLayers(NamedTuple):
+    """The lowest layers of an image, which another load is bringing into the engine."""
 
-    height: int
-    wait: Callable[[], object]
+    height: int  # how many there are
+    wait: Callable[[], object]  # It returns when that load has ended, and raises if the load failed.
 
 
-NOTHING = Below(0, lambda: None)
+NOTHING_PENDING = PendingLayers(height=0, wait=lambda: None)
 
 
 def scaffold_name() -> str:
+    """Return a new name for a scaffold of this session."""
     return f"{SCAFFOLDS}:{liveness.mark()}"
 
 
 class Loader:
+    """Loads images into one engine, and keeps a record of each in the cache.
+
+    `prepare` is called with each layer just before it is sent, to get its files into the cache. A loader that is
+    `alone` relies on no image that it hasn't loaded itself.
+    """
+
     def __init__(
         self, engine: Engine, prepare: Callable[[Layer], None] = lambda layer: None, alone: bool = False
     ) -> None:
-        """`prepare` gets a layer's files into the cache, just before it is sent. `alone` relies on no other image."""
-        self.engine, self.prepare = engine, prepare
+        self.engine = engine
         self.folder = cache_dir() / "images" / fingerprint(engine.identity, engine.uses_containerd)[:16]
-        self._present: dict[str, Built] | None = {} if alone else None
+        self._prepare = prepare
+        self._present: dict[str, Built] | None = {} if alone else None  # None until the engine has been asked
 
-    def record(self, config_digest: str) -> Path:
-        return self.folder / f"{config_digest[7:]}.json"
+    def _record_path(self, config_digest: str) -> Path:
+        return self.folder / f"{config_digest.removeprefix('sha256:')}.json"
 
     def find(self, blueprint: Blueprint | None) -> Built | None:
-        """The image that was loaded from it, if the engine still has that. Tags and labels are not trusted."""
-        if not blueprint or not (noted := read_record(self.record(blueprint.config_digest))):
+        """Return the image that was loaded from a blueprint, if the engine still has it.
+
+        It goes by the recorded id and checks the layers. Tags and labels are not trusted.
+        """
+        if not blueprint:
             return None
-        image = self.engine.image(noted["id"])
-        return replace(Built(**noted), tags=image.tags) if image and image.layers == blueprint.diff_ids else None
+        record = read_record(self._record_path(blueprint.config_digest))
+        if not record:
+            return None
+        image = self.engine.image(record["id"])
+        if not image or image.layers != blueprint.diff_ids:
+            return None
+        return replace(Built(**record), tags=image.tags)
 
     def look_again(self) -> None:
-        ids, records = self.engine.image_ids(), map(read_record, self.folder.glob("*.json"))
-        known = [*(self._present or {}).values(), *(Built(**it) for it in records if it)]
-        self._present = {built.id: built for built in known if built.id in ids}
+        """Bring `present` up to date, by asking the engine which of the known images it has."""
+        image_ids = self.engine.image_ids()
+        known_images = list(self._present.values()) if self._present else []
+        for path in self.folder.glob("*.json"):
+            if record := read_record(path):
+                known_images.append(Built(**record))
+        self._present = {built.id: built for built in known_images if built.id in image_ids}
 
     @property
     def present(self) -> dict[str, Built]:
-        """The images that were loaded from this cache and that the engine has, by id."""
+        """Return the images that were loaded from this cache and that the engine has, by id."""
         if self._present is None:
             self.look_again()
         assert self._present is not None
         return self._present
 
+    def _present_images(self) -> list[Built]:
+        """Return a copy of the present images, which is safe to go through while another thread loads one."""
+        return list(self.present.values())
+
     def height(self, layers: Sequence[Layer]) -> int:
-        """How many of them, from the bottom, the engine has stacked in just this way."""
-        wanted = [known and known.digest for known in (layer.digests for layer in layers)]
-        stacks = [built.layers for built in list(self.present.values())]
-        same = (itertools.takewhile(bool, map(operator.eq, wanted, stack)) for stack in stacks)
-        return max(map(sum, same), default=0)
+        """Return how many of these layers, from the bottom, some image in the engine has in just this order."""
+        digests = [_digest_if_known(layer) for layer in layers]
+        return max((_common_height(digests, built.layers) for built in self._present_images()), default=0)
 
     def missing(self, layers: Sequence[Layer]) -> list[Layer]:
-        """The containerd store has a layer wherever it lies. The other has it only on top of the same ones."""
+        """Return those of an image's layers that would have to be sent to the engine.
+
+        The containerd store can use a layer from anywhere in any image. A classic store can use it only on top of the
+        same layers as before.
+        """
         if not self.engine.uses_containerd:
             return list(layers[self.height(layers) :])
-        held = {digest for built in list(self.present.values()) for digest in built.layers}
-        return [layer for layer in layers if not (known := layer.digests) or known.digest not in held]
+        present_digests = {digest for built in self._present_images() for digest in built.layers}
+        return [layer for layer in layers if _digest_if_known(layer) not in present_digests]
 
     def load(
         self,
@@ -97,16 +122,30 @@ class Loader:
         layers: Sequence[Layer],
         config: Mapping[str, Any],
         advance: Advance = lambda count: None,
-        below: Below = NOTHING,
+        below: PendingLayers = NOTHING_PENDING,
     ) -> Built:
-        made: list[Blueprint] = []
-        self.engine.load(_counted(archive(self._entries(tag, layers, config, below, made)), advance))
+        """Load an image under a name, check that the engine has it as it was sent, and return it.
+
+        `advance` is told the size of each block that is sent. The layers that are pending `below` are not sent.
+        """
+        sent_blueprint: Blueprint | None = None
+
+        def entries() -> Iterator[Entry]:
+            nonlocal sent_blueprint
+            yield from self._layer_entries(layers, below.height)
+            below.wait()  # An engine unpacks nothing before the archive ends, so the wait can come this late.
+            blueprint = Blueprint.of(layers, config)  # Only now is the digest of every layer known.
+            yield from self._manifest_entries(tag, blueprint)
+            sent_blueprint = blueprint
+
+        self.engine.load(_with_progress(archive(entries()), advance))
         image = self.engine.image(tag)
-        if not made or image is None or image.layers != made[0].diff_ids:
+        if sent_blueprint is None or image is None or image.layers != sent_blueprint.diff_ids:
             raise MachineError(f"the engine did not keep {tag} as it was sent", hint="run again")
-        built = self.present[image.id] = Built(image.id, made[0].config_digest, list(image.layers))
+        built = Built(image.id, sent_blueprint.config_digest, list(image.layers))
+        self.present[image.id] = built
         if not tag.startswith(SCAFFOLDS):
-            write_record(self.record(built.config_digest), asdict(built))
+            write_record(self._record_path(built.config_digest), asdict(built))
         return built
 
     def load_scaffold(
@@ -114,56 +153,90 @@ class Loader:
         layers: Sequence[Layer],
         config: Mapping[str, Any],
         advance: Advance = lambda count: None,
-        below: Below = NOTHING,
+        below: PendingLayers = NOTHING_PENDING,
     ) -> Built:
-        """An image that is only scaffolding, labelled as this run's."""
-        labels = {**(config.get("Labels") or {}), OWNER_LABEL: liveness.mark()}
+        """Load a scaffold. It is labelled as this session's, so that a later one can remove it if it is left behind."""
+        labels = dict(config.get("Labels") or {})
+        labels[OWNER_LABEL] = liveness.mark()
         return self.load(scaffold_name(), layers, {**config, "Labels": labels}, advance, below)
 
     def remove(self, built: Built) -> None:
-        """An image that has one name."""
+        """Remove an image from the engine. This works only for an image with one name, such as a scaffold."""
         self.present.pop(built.id, None)
         self.engine.discard(built.id)
 
-    def _entries(
-        self, tag: str, layers: Sequence[Layer], config: Mapping[str, Any], below: Below, made: list[Blueprint]
-    ) -> Iterator[Entry]:
-        """One archive in both Docker's layout and OCI's. The manifests come last, when every digest is known.
+    def _layer_entries(self, layers: Sequence[Layer], pending_height: int) -> Iterator[Entry]:
+        """Yield the archive's file for each layer that the engine lacks, apart from the lowest `pending_height`.
 
-        Layers go uncompressed: both stores inflate more slowly than this process does, and again for each stack.
+        Layers go uncompressed: both stores inflate more slowly than this process does, and again for each chain.
         """
         missing = self.missing(layers)
-        sent = dict.fromkeys(it for it in layers[below.height :] if it in missing)
-        for layer in sent:
-            self.prepare(layer)
-            size, blocks = layer.plain()
-            yield Entry(f"{layer.key}.tar", size, lambda blocks=blocks: blocks)  # type: ignore[misc]
-        if self.engine.is_podman:  # it wants a file for every layer, but reads only those that it lacks
-            yield from (Entry.of_bytes(f"{it.key}.tar", b"") for it in dict.fromkeys(layers) if it not in sent)
-        below.wait()  # an engine unpacks nothing before the archive ends
-        blueprint = Blueprint.of(layers, config)
+        layers_to_send = dict.fromkeys(layer for layer in layers[pending_height:] if layer in missing)
+        for layer in layers_to_send:
+            self._prepare(layer)
+            yield _layer_entry(layer)
+        if self.engine.is_podman:  # Podman wants a file for every layer, but reads only those that it lacks.
+            for layer in dict.fromkeys(layers):
+                if layer not in layers_to_send:
+                    yield Entry.of_bytes(_name_in_archive(layer), b"")
+
+    def _manifest_entries(self, tag: str, blueprint: Blueprint) -> Iterator[Entry]:
+        """Yield the archive's config and Docker's manifest, and for the containerd store OCI's manifest too."""
+        # Podman would put a short name under localhost/, apart from the names that it tags.
+        full_name = f"docker.io/library/{tag}"
+        layer_files = [_name_in_archive(layer) for layer in blueprint.layers]
+        manifest = [{"Config": "config.json", "RepoTags": [full_name], "Layers": layer_files}]
         yield Entry.of_bytes("config.json", blueprint.document)
-        names = [f"{layer.key}.tar" for layer in layers]
-        full = f"docker.io/library/{tag}"  # Podman would put a short name under localhost/, apart from those it tags
-        yield Entry.of_bytes(
-            "manifest.json", canonical_json([{"Config": "config.json", "RepoTags": [full], "Layers": names}])
-        )
+        yield Entry.of_bytes("manifest.json", canonical_json(manifest))
         if self.engine.uses_containerd:
-            blobs = [{"mediaType": LAYER, "digest": it.digest, "size": it.size} for it in _digests(layers)]
-            manifest = {"schemaVersion": 2, "mediaType": MANIFEST, "config": describe(CONFIG, blueprint.document)}
-            content = canonical_json({**manifest, "layers": blobs})
-            named = {**describe(MANIFEST, content), "annotations": {"io.containerd.image.name": full}}
-            yield Entry.of_bytes("oci-manifest.json", content)
-            yield Entry.of_bytes("index.json", canonical_json({"schemaVersion": 2, "manifests": [named]}))
-            yield Entry.of_bytes("oci-layout", b'{"imageLayoutVersion":"1.0.0"}')
-        made.append(blueprint)
+            yield from _oci_entries(full_name, blueprint)
 
 
-def _digests(layers: Sequence[Layer]) -> list[Digests]:
-    return [known for layer in layers if (known := layer.digests)]
+def _name_in_archive(layer: Layer) -> str:
+    return f"{layer.key}.tar"
 
 
-def _counted(blocks: Iterable[bytes], advance: Advance) -> Iterator[bytes]:
+def _layer_entry(layer: Layer) -> Entry:
+    size, blocks = layer.plain()
+    return Entry(_name_in_archive(layer), size, read=lambda: blocks)
+
+
+def _oci_entries(full_name: str, blueprint: Blueprint) -> Iterator[Entry]:
+    """Yield the files that let the same archive be read as an OCI image layout."""
+    layer_descriptors = []
+    for layer in blueprint.layers:
+        if digests := layer.digests:
+            layer_descriptors.append({"mediaType": LAYER, "digest": digests.digest, "size": digests.size})
+    manifest = canonical_json(
+        {
+            "schemaVersion": 2,
+            "mediaType": MANIFEST,
+            "config": describe(CONFIG, blueprint.document),
+            "layers": layer_descriptors,
+        }
+    )
+    descriptor = {**describe(MANIFEST, manifest), "annotations": {"io.containerd.image.name": full_name}}
+    yield Entry.of_bytes("oci-manifest.json", manifest)
+    yield Entry.of_bytes("index.json", canonical_json({"schemaVersion": 2, "manifests": [descriptor]}))
+    yield Entry.of_bytes("oci-layout", b'{"imageLayoutVersion":"1.0.0"}')
+
+
+def _digest_if_known(layer: Layer) -> str | None:
+    digests = layer.digests
+    return digests.digest if digests else None
+
+
+def _common_height(wanted_digests: Sequence[str | None], present_digests: Sequence[str]) -> int:
+    """Return how many layers two images have in common, counted from the bottom up to the first that differs."""
+    height = 0
+    for wanted, present in zip(wanted_digests, present_digests, strict=False):
+        if wanted != present:
+            break
+        height += 1
+    return height
+
+
+def _with_progress(blocks: Iterable[bytes], advance: Advance) -> Iterator[bytes]:
     for block in blocks:
         advance(len(block))
         yield block

@@ -1,4 +1,4 @@
-"""A cell's package layers, as its lock lays them out."""
+"""Works out a cell's package layers from its lock, and makes those that consist of conda packages."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from envbuild.catalog.platform import AMD64
 from envbuild.images import INCLUDE, PREFIX, SITE_PACKAGES, TOOLCHAIN
@@ -17,45 +18,74 @@ from envbuild.util import liveness
 from envbuild.util.files import fingerprint
 from envbuild.util.tar import Entry, folder_entries
 
+_UNPACKED_RATIO = 4  # A download is taken to grow this many times, if the lock doesn't give its unpacked size.
+# conda-meta would name this host's paths. The other two are marks that the conda installer leaves.
+_LEFT_OUT = ("conda-meta/", "CACHEDIR.TAG", ".guard")
+
+
+class _Move(NamedTuple):
+    """A folder with Python's version in its path, whose files go to one without. A symlink takes its place."""
+
+    old_folder: str  # a regular expression
+    new_folder: str
+    link_target: str
+
+
+_MOVES = (
+    _Move(rf"{PREFIX}/lib/python3\.\d+/site-packages", SITE_PACKAGES, link_target="../python/site-packages"),
+    _Move(rf"{PREFIX}/include/python3\.\d+m?", INCLUDE, link_target="python"),
+)
+
 
 def layer_key(files: Sequence[LockedFile], toolchain: bool = False) -> str:
-    return fingerprint(LAYOUT, sorted(file.sha256 for file in files), *[TOOLCHAIN] * toolchain)
+    """Return the key of the layer of these files. The toolchain's has another key, as it goes to another folder."""
+    hashes = sorted(file.sha256 for file in files)
+    if toolchain:
+        return fingerprint(LAYOUT, hashes, TOOLCHAIN)
+    return fingerprint(LAYOUT, hashes)
 
 
 def package_layers(lock: Lock, cell_id: str) -> dict[Layer, list[LockedFile]]:
-    """In the lock's order, each with its files. None is opened."""
-    cell = lock.cells[cell_id]
+    """Return a cell's package layers from the bottom up, each with its files. The files need not be downloaded yet."""
+    locked_cell = lock.cells[cell_id]
     layers = {}
-    for names in cell.layers:
-        files = [lock.files[name] for name in cell.filenames(names)]
-        wheels = tuple((file.sha256, file.filename) for file in files if file.is_wheel)
-        estimate = sum(file.unpacked or 4 * file.size for file in files)
-        layers[
-            Layer(layer_key(files, names == [TOOLCHAIN_LAYER]), estimate, wheels, tuple(file.sha256 for file in files))
-        ] = files
+    for names in locked_cell.layers:
+        files = [lock.files[filename] for filename in locked_cell.filenames(names)]
+        layer = Layer(
+            key=layer_key(files, toolchain=names == [TOOLCHAIN_LAYER]),
+            estimate=sum(file.unpacked or _UNPACKED_RATIO * file.size for file in files),
+            wheels=tuple((file.sha256, file.filename) for file in files if file.is_wheel),
+            sources=tuple(file.sha256 for file in files),
+        )
+        layers[layer] = files
     return layers
 
 
 def keep_conda(layer: Layer, files: Sequence[LockedFile]) -> None:
+    """Install downloaded conda packages into a scratch folder, and store that in the cache as the layer."""
     from envbuild.lock.conda import conda_package
     from envbuild.net import conda
 
-    prefix = PREFIX if layer.key == layer_key(files) else TOOLCHAIN
+    is_toolchain = layer.key != layer_key(files, toolchain=False)
+    prefix = TOOLCHAIN if is_toolchain else PREFIX
     with tempfile.TemporaryDirectory(dir=liveness.scratch()) as scratch:
         folder = Path(scratch, "env")
-        conda.install({conda_package(file): Store.path(file.sha256) for file in files}, folder, prefix, AMD64)
-        keep(layer.key, _versionless(folder_entries(folder, prefix[1:]), prefix))
+        downloads = {conda_package(file): Store.path(file.sha256) for file in files}
+        conda.install(downloads, folder, prefix, AMD64)
+        entries = folder_entries(folder, prefix.removeprefix("/"))
+        keep(layer.key, _in_image_layout(entries, prefix))
 
 
-def _versionless(entries: Iterable[Entry], prefix: str) -> Iterator[Entry]:
-    """Move site-packages and the headers behind symlinks. conda-meta would name this host's paths, so it goes."""
-    moves = {rf"{PREFIX}/lib/python3\.\d+/site-packages": SITE_PACKAGES, rf"{PREFIX}/include/python3\.\d+m?": INCLUDE}
+def _in_image_layout(entries: Iterable[Entry], prefix: str) -> Iterator[Entry]:
+    """Yield a conda prefix's files, less its bookkeeping, with site-packages and the headers moved behind symlinks."""
+    left_out = tuple(f"{prefix}/{name}" for name in _LEFT_OUT)
     for entry in entries:
         path = f"/{entry.path}"
-        if path.startswith((f"{prefix}/conda-meta/", f"{prefix}/CACHEDIR.TAG", f"{prefix}/.guard")):
+        if path.startswith(left_out):
             continue
-        for pattern, target in moves.items():
-            if found := re.match(f"({pattern})/(.*)", path):
-                yield Entry(found[1][1:], link="../python/site-packages" if target == SITE_PACKAGES else "python")
-                entry = replace(entry, path=f"{target[1:]}/{found[2]}")
+        for move in _MOVES:
+            if match := re.match(f"({move.old_folder})/(.*)", path):
+                old_folder, relative_path = match.groups()
+                yield Entry(old_folder.removeprefix("/"), link=move.link_target)  # `keep` drops the repeats.
+                entry = replace(entry, path=f"{move.new_folder.removeprefix('/')}/{relative_path}")
         yield entry

@@ -1,12 +1,15 @@
-"""Dockerfiles from the templates in `dockerfiles/`. Every value from a user goes through a quoting filter."""
+"""Renders Dockerfiles from the templates in `dockerfiles/`, and gives the settings for the script that finishes images.
+
+The templates put the values from a user through the quoting filters in `filters`. Users may write templates of their
+own, so the names of the values that templates get have to stay.
+"""
 
 from __future__ import annotations
 
 import functools
 import json
 import re
-import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,82 +18,144 @@ import jinja2
 from jinja2.sandbox import SandboxedEnvironment
 from packaging.specifiers import SpecifierSet
 
+from envbuild.catalog.model import Build
 from envbuild.catalog.nvidia import component_of
 from envbuild.config.values import BOOTSTRAP
 from envbuild.errors import InputError
-from envbuild.images import PREFIX, TOOLCHAIN
-from envbuild.lock.file import Lock
+from envbuild.images import PREFIX
+from envbuild.images.filters import FILTERS
+from envbuild.images.variables import compiler_variables, image_variables, in_empty_environment
+from envbuild.lock.file import Lock, LockedFile
 from envbuild.solver.image import ImageSettings
 from envbuild.solver.model import Cell
-from envbuild.solver.supply import build_architectures, needs_nvcc
-from envbuild.solver.variables import references, split_references, substituted
 from envbuild.util.files import shipped
-from envbuild.util.versions import dotted
 
 
-def _quoted(text: str) -> str:
-    """One Dockerfile word in which nothing is expanded."""
-    return '"' + re.sub(r'([\\"$])', r"\\\1", text) + '"'
+def parent_of(image: ImageSettings, lock: Lock) -> str:
+    """Return the name of the image that the base's Dockerfile starts from."""
+    if image.base.startswith(BOOTSTRAP):
+        return f"envbuild-{image.base}"
+    pinned = lock.bases[image.base]
+    if pinned.local:
+        return pinned.digest
+    name_without_digest = image.base.partition("@")[0]
+    return f"{name_without_digest}@{pinned.digest}"
 
 
-def _env_value(value: str, name: str) -> str:
-    """Return a variable's value as one Dockerfile word, in which only its references are expanded.
+def is_customised(image: ImageSettings) -> bool:
+    """Tell whether the user has given an image Dockerfile instructions or templates."""
+    return bool(image.dockerfile or image.templates)
 
-    A colon beside a variable that is unset is dropped, since an empty part of a search path means the current folder.
+
+def base_dockerfile(image: ImageSettings, lock: Lock) -> str:
+    """Return the Dockerfile of the operating system that lies under an image's package layers."""
+    return _render("base.Dockerfile.j2", image, parent=parent_of(image, lock))
+
+
+def cell_dockerfile(cell: Cell, plain: bool = False) -> str:
+    """Return the Dockerfile that is built on top of a cell's package layers.
+
+    The `plain` one leaves out the user's instructions and templates, but has the user's variables.
     """
-    parts = split_references(name, value)
-    for place in range(1, len(parts), 2):
-        other = parts[place]
-        if parts[place - 1].endswith(":") and parts[place + 1][:1] in ("", ":"):
-            parts[place - 1] = parts[place - 1][:-1]
-            parts[place] = f"${{{other}:+:${other}}}"
-        elif place == 1 and not parts[0] and parts[2].startswith(":"):
-            parts[2] = parts[2][1:]
-            parts[place] = f"${{{other}:+${other}:}}"
-        else:
-            parts[place] = f"${{{other}}}"
-    return '"' + "".join(part if place % 2 else _quoted(part)[1:-1] for place, part in enumerate(parts)) + '"'
+    image = cell.chosen.image
+    if plain:
+        image = replace(image, dockerfile=(), templates=None)
+    return _render("cell.Dockerfile.j2", image, **_cell_values(cell))
 
 
-def _has_run(text: str) -> bool:
-    return bool(re.search(r"(?im)^\s*RUN\s", text))
+def standalone_dockerfile(cell: Cell, lock: Lock, channel: str, rootfs: bool, certificates: bool) -> str:
+    """Return a Dockerfile with which plain `docker build` makes a cell's image, without envbuild.
 
-
-def _write_lines(lines: Iterable[str] | str, path: str) -> str:
-    """A shell command that writes a file, for builders that have no here-documents."""
-    lines = lines.splitlines() if isinstance(lines, str) else lines
-    return " \\\n".join(
-        ["printf '%s\\n'", *("      '" + it.replace("'", "'\\''") + "'" for it in lines), f"      > {path}"]
+    `channel` is the address of the conda channel. `rootfs` and `certificates` tell whether rootfs.tar and
+    certificates.pem will lie beside the Dockerfile.
+    """
+    image = cell.chosen.image
+    if image.base.startswith(BOOTSTRAP):
+        parent = f"debian:{image.base.removeprefix(BOOTSTRAP)}-slim"
+    else:
+        parent = parent_of(image, lock)
+    return _render(
+        "standalone.Dockerfile.j2",
+        image,
+        **_cell_values(cell),
+        parent=parent,
+        rootfs=rootfs,
+        certificates=certificates,
+        channel=channel,
+        index=cell.chosen.build.index,
+        conda=[file for file in lock.files_of(cell.id) if not file.is_wheel],
+        wheels=[f"{wheel.name}=={wheel.version} --hash=sha256:{wheel.sha256}" for wheel in lock.wheels_of(cell.id)],
+        finish=json.dumps(finish_settings(cell, lock), indent=1),
     )
 
 
-def _sets_user(text: str) -> bool:
-    return bool(re.search(r"(?im)^\s*USER\s", text))
+def finish_settings(cell: Cell, lock: Lock) -> dict[str, Any]:
+    """Return the input of dockerfiles/scripts/finish.py. It is also part of the image's fingerprint.
+
+    `hold` becomes pip's constraints, which keep a later `pip install` from replacing the framework or CUDA.
+    """
+    stack = cell.chosen
+    wheels = lock.wheels_of(cell.id)
+    framework_names = [re.split("[=<>\\[]", line)[0] for build in stack.builds for line in build.requirements]
+    held_wheels = [wheel for wheel in wheels if wheel.name in framework_names or component_of(wheel.name)]
+    pins = [f"{wheel.name}=={wheel.version}" for wheel in held_wheels]
+    values = in_empty_environment(image_variables(cell))
+    lasting_names = [*compiler_variables(cell), *stack.image.lasting]
+    return {
+        "framework": framework_names,
+        "forced": lock.cells[cell.id].forced,
+        "hold": [*pins, *_numpy_constraints(stack.builds, wheels)],
+        "cuda_home": any(build.framework.cuda_home for build in stack.builds),
+        "variables": {name: values[name] for name in lasting_names},
+    }
 
 
-@functools.cache
-def _templates(own: Path | None) -> jinja2.Environment:
-    """A user's templates come first, and reach envbuild's as envbuild/NAME."""
-    usual = jinja2.FileSystemLoader(shipped("dockerfiles"))
-    first = [jinja2.FileSystemLoader(own, "utf-8-sig"), jinja2.PrefixLoader({"envbuild": usual})] if own else []
-    environment = SandboxedEnvironment(
-        loader=jinja2.ChoiceLoader([*first, usual]),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters |= {"quoted": _quoted, "shell": shlex.quote, "write_to": _write_lines, "sets_user": _sets_user}
-    environment.filters |= {"env_value": _env_value, "has_run": _has_run}
-    environment.globals |= {"prefix": PREFIX, "script": script}
-    if own:
-        known = [name for name in usual.list_templates() if name.endswith(".j2")]
-        if not set(known) & set(first[0].list_templates()):
-            raise InputError(f"{own} has none of envbuild's templates", f"their names are {', '.join(known)}")
-    return environment
+def _numpy_constraints(builds: Sequence[Build], wheels: Sequence[LockedFile]) -> list[str]:
+    """Return the limits that the builds' ABIs put on numpy, leaving out any that the locked numpy doesn't meet."""
+    locked_versions = [wheel.version for wheel in wheels if wheel.name == "numpy"]
+    specifiers = dict.fromkeys(build.numpy_abi for build in builds if build.numpy_abi)
+    return [f"numpy{specifier}" for specifier in specifiers if any(SpecifierSet(specifier).filter(locked_versions))]
+
+
+def script(name: str) -> str:
+    """Return the text of a file in dockerfiles/scripts."""
+    return (shipped("dockerfiles") / "scripts" / name).read_text(encoding="utf-8")
+
+
+def _cell_values(cell: Cell) -> dict[str, Any]:
+    """Return what the templates are told about a cell."""
+    return {
+        "id": cell.id,
+        "framework": cell.framework,
+        "version": cell.version,
+        "cuda": cell.cuda,
+        "cudnn": cell.cudnn,
+        "python": cell.python,
+        "axes": cell.axes,
+        "variables": image_variables(cell),
+        "labels": _labels(cell),
+    }
+
+
+def _labels(cell: Cell) -> dict[str, str]:
+    """Return the labels of a cell's image. One that would have no value is left out."""
+    image = cell.chosen.image
+    labels = {
+        "org.envbuild.cell": cell.id,
+        "org.envbuild.framework": cell.framework,
+        "org.envbuild.version": cell.version,
+        "org.envbuild.cuda": cell.cuda,
+        "org.envbuild.cudnn": cell.cudnn,
+        "org.envbuild.python": cell.python,
+        "org.envbuild.compilers": None if image.compilers else "no",
+        "org.envbuild.flavour": "devel" if image.devel else None,
+        **{f"org.envbuild.axes.{name}": value for name, value in cell.axes.items()},
+    }
+    return {name: value for name, value in labels.items() if value}
 
 
 def _render(name: str, image: ImageSettings, **values: object) -> str:
+    """Render one template. A failure is an InputError, since only a user's templates are expected to cause one."""
     try:
         return _templates(image.templates).get_template(name).render(image=image, **values)
     except (jinja2.TemplateError, UnicodeError, RecursionError, TypeError) as error:
@@ -99,117 +164,29 @@ def _render(name: str, image: ImageSettings, **values: object) -> str:
         raise InputError(what, f"{place}{type(error).__name__}: {error}") from None
 
 
-def script(name: str) -> str:
-    return (shipped("dockerfiles") / "scripts" / name).read_text(encoding="utf-8")
-
-
-def parent_of(image: ImageSettings, lock: Lock) -> str:
-    """What the base Dockerfile starts from."""
-    if image.base.startswith(BOOTSTRAP):
-        return f"envbuild-{image.base}"
-    pinned = lock.bases[image.base]
-    return pinned.digest if pinned.local else f"{image.base.partition('@')[0]}@{pinned.digest}"
-
-
-def base_dockerfile(image: ImageSettings, lock: Lock) -> str:
-    return _render("base.Dockerfile.j2", image, parent=parent_of(image, lock))
-
-
-def _labels(cell: Cell) -> dict[str, str]:
-    image = cell.chosen.image
-    axes = {"cell": cell.id, **{key: getattr(cell, key) for key in ("framework", "version", "cuda", "cudnn", "python")}}
-    axes |= {"compilers": None if image.compilers else "no", "flavour": "devel" if image.devel else None}
-    axes |= {f"axes.{name}": value for name, value in cell.axes.items()}
-    return {f"org.envbuild.{key}": value for key, value in axes.items() if value}
-
-
-def _compiler_variables(cell: Cell) -> dict[str, str]:
-    """The targets' architectures, in the forms that torch, CMake and makefiles read."""
-    if not (cell.chosen.image.devel and cell.cuda):
-        return {}
-    home, capabilities = TOOLCHAIN if needs_nvcc(cell.chosen) else "/usr/local/cuda", build_architectures(cell)
-    numbers = [f"{major}{minor}" for major, minor in capabilities]
-    cubins = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in numbers]
-    return {
-        "CUDA_HOME": home,
-        "CUDACXX": f"{home}/bin/nvcc",
-        "CUDAARCHS": ";".join([*(f"{number}-real" for number in numbers[:-1]), numbers[-1]]),
-        "TORCH_CUDA_ARCH_LIST": ";".join(map(dotted, capabilities)) + "+PTX",
-        "NVCC_GENCODE": " ".join([*cubins, f"-gencode=arch=compute_{numbers[-1]},code=compute_{numbers[-1]}"]),
-    }
-
-
-def _variables(cell: Cell) -> dict[str, str]:
-    """Return the image's variables, each after any other that it refers to."""
-    pending = {**_compiler_variables(cell), **cell.chosen.image.env}
-    ordered: dict[str, str] = {}
-    while pending:
-        at_hand = {*ordered, *({"PATH", "LD_LIBRARY_PATH"} - pending.keys())}  # the template sets those two
-        ready = [name for name, value in pending.items() if set(references(name, value)) <= {name, *at_hand}]
-        if not ready:
-            name, value = next(iter(pending.items()))
-            unknown = next(other for other in references(name, value) if other not in (name, *at_hand))
-            raise InputError(f"env.{name} refers to ${unknown}, which has no value yet", hint="write the value itself")
-        ordered |= {name: pending.pop(name) for name in ready}
-    return ordered
-
-
-def _in_empty_environment(variables: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables as they would be with nothing set before them."""
-    values: dict[str, str] = {}
-    for name, value in variables.items():
-        values[name] = substituted(name, value, lambda other: values.get(other, ""))
-        if references(name, value):
-            values[name] = values[name].strip(":").replace("::", ":")
-    return values
-
-
-def _about(cell: Cell) -> dict[str, Any]:
-    variables = _variables(cell)
-    names = ("id", "framework", "version", "cuda", "cudnn", "python", "axes")
-    return {"labels": _labels(cell), "variables": variables, **{name: getattr(cell, name) for name in names}}
-
-
-def is_customised(image: ImageSettings) -> bool:
-    return bool(image.dockerfile or image.templates)
-
-
-def cell_dockerfile(cell: Cell, plain: bool = False) -> str:
-    """The plain one has nothing of the user's but variables."""
-    image = replace(cell.chosen.image, dockerfile=(), templates=None) if plain else cell.chosen.image
-    return _render("cell.Dockerfile.j2", image, **_about(cell))
-
-
-def finish_settings(cell: Cell, lock: Lock) -> dict[str, Any]:
-    """The input of scripts/finish.py."""
-    stack, wheels = cell.chosen, lock.wheels_of(cell.id)
-    own = [re.split("[=<>\\[]", line)[0] for build in stack.builds for line in build.requirements]
-    held = [file for file in wheels if file.name in own or component_of(file.name)]
-    has = [file.version for file in wheels if file.name == "numpy"]
-    limits = [it.numpy_abi for it in stack.builds if it.numpy_abi and any(SpecifierSet(it.numpy_abi).filter(has))]
-    variables = _in_empty_environment(_variables(cell))
-    return {
-        "framework": own,
-        "forced": lock.cells[cell.id].forced,
-        "hold": [*(f"{file.name}=={file.version}" for file in held), *(f"numpy{it}" for it in dict.fromkeys(limits))],
-        "cuda_home": any(build.framework.cuda_home for build in stack.builds),
-        "variables": {name: variables[name] for name in (*_compiler_variables(cell), *stack.image.lasting)},
-    }
-
-
-def standalone_dockerfile(cell: Cell, lock: Lock, channel: str, rootfs: bool, certificates: bool) -> str:
-    image = cell.chosen.image
-    bootstrapped = image.base.startswith(BOOTSTRAP)
-    return _render(
-        "standalone.Dockerfile.j2",
-        image,
-        **_about(cell),
-        parent=f"debian:{image.base.removeprefix(BOOTSTRAP)}-slim" if bootstrapped else parent_of(image, lock),
-        rootfs=rootfs,
-        certificates=certificates,
-        channel=channel,
-        index=cell.chosen.build.index,
-        conda=[file for file in lock.files_of(cell.id) if not file.is_wheel],
-        wheels=[f"{it.name}=={it.version} --hash=sha256:{it.sha256}" for it in lock.wheels_of(cell.id)],
-        finish=json.dumps(finish_settings(cell, lock), indent=1),
+@functools.cache
+def _templates(user_folder: Path | None) -> jinja2.Environment:
+    """Return the Jinja environment for envbuild's templates, and for those in a user's folder if there is one."""
+    environment = SandboxedEnvironment(
+        loader=_template_loader(user_folder),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
     )
+    environment.filters |= FILTERS
+    environment.globals |= {"prefix": PREFIX, "script": script}
+    return environment
+
+
+def _template_loader(user_folder: Path | None) -> jinja2.BaseLoader:
+    """Return a loader in which a user's templates come first, and can reach envbuild's as envbuild/NAME."""
+    builtin = jinja2.FileSystemLoader(shipped("dockerfiles"))
+    if user_folder is None:
+        return builtin
+    overrides = jinja2.FileSystemLoader(user_folder, "utf-8-sig")
+    builtin_names = [name for name in builtin.list_templates() if name.endswith(".j2")]
+    if set(builtin_names).isdisjoint(overrides.list_templates()):
+        why = f"their names are {', '.join(builtin_names)}"
+        raise InputError(f"{user_folder} has none of envbuild's templates", why)
+    return jinja2.ChoiceLoader([overrides, jinja2.PrefixLoader({"envbuild": builtin}), builtin])

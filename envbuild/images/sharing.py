@@ -1,4 +1,4 @@
-"""Cells as a tree of stacked layers: the order in which they share the most, and where their loads are cut."""
+"""Treats cells' chains of layers as a tree, to choose the order of the cells and where their loads are cut."""
 
 from __future__ import annotations
 
@@ -8,52 +8,76 @@ from collections.abc import Collection, Mapping, Sequence
 
 from envbuild.images.layers import Layer
 
-LayerChain = tuple[Layer, ...]  # from the bottom; the first stands for the base
-# The overlay2 store holds a whole load twice until it ends, so a load is cut once it is this large.
+# A chain lists layers from the bottom up. The first is a placeholder that stands for the whole base.
+LayerChain = tuple[Layer, ...]
+# The overlay2 store holds a whole load twice until it ends, so a load is cut once it has this many bytes.
 LARGE_LOAD = 700_000_000
 LOADS_AT_ONCE = 2  # for each cell that is being built
 
 
-def sharing_order(stacks: Mapping[str, LayerChain]) -> list[str]:
-    """Depth first, so that a layer is needed by one unbroken stretch of cells. Ties keep the order given."""
-    return [name for branch in _branches(stacks, 0) for name in _walk(branch, 1, spread=False)]
+def real_layers(chain: LayerChain, base_layers: Sequence[Layer]) -> list[Layer]:
+    """Return a chain's layers, with those of the base in place of its placeholder."""
+    return [*base_layers, *chain[1:]]
 
 
-def spread_order(stacks: Mapping[str, LayerChain]) -> list[str]:
-    """Neighbours share the least, so that cells which are built at once don't wait for each other."""
-    return _walk(stacks, 0, spread=True)
+def prefixes(chain: LayerChain) -> list[LayerChain]:
+    """Return every chain that this one starts with, from the base alone up to the whole chain."""
+    return [chain[:height] for height in range(1, len(chain) + 1)]
 
 
-def _branches(stacks: Mapping[str, LayerChain], depth: int) -> list[dict[str, LayerChain]]:
-    groups: dict[object, dict[str, LayerChain]] = defaultdict(dict)
-    for name, stack in stacks.items():
-        groups[stack[depth].key if depth < len(stack) else (name,)][name] = stack
-    return list(groups.values())
+def sharing_order(chains: Mapping[str, LayerChain]) -> list[str]:
+    """Return the cell ids depth first, so that a layer is needed by one unbroken stretch of cells.
+
+    Cells that tie keep the order given.
+    """
+    return _walk(chains, depth=0, interleave=False)
 
 
-def _walk(stacks: Mapping[str, LayerChain], depth: int, spread: bool) -> list[str]:
-    if len(stacks) < 2:
-        return list(stacks)
-    orders = [_walk(branch, depth + 1, spread) for branch in _branches(stacks, depth)]
-    rows = itertools.zip_longest(*orders) if spread else orders
-    return [name for row in rows for name in row if name]
+def spread_order(chains: Mapping[str, LayerChain]) -> list[str]:
+    """Return the cell ids so that neighbours share the least. Cells built at once then seldom wait for each other."""
+    return _walk(chains, depth=0, interleave=True)
 
 
-def forks(stacks: Collection[LayerChain]) -> set[LayerChain]:
-    """The stacks on top of which cells part ways."""
-    above: dict[LayerChain, set[LayerChain]] = defaultdict(set)
-    for stack in stacks:
-        for height in range(1, len(stack) + 1):
-            above[stack[:height]].add(stack[height : height + 1])
-    return {stack for stack, ways in above.items() if len(ways) > 1}
+def _walk(chains: Mapping[str, LayerChain], depth: int, interleave: bool) -> list[str]:
+    """Order cells whose chains agree below `depth`: branch after branch, or one from each branch in turn."""
+    if len(chains) < 2:
+        return list(chains)
+    branch_orders = [_walk(branch, depth + 1, interleave) for branch in _branches(chains, depth)]
+    if not interleave:
+        return list(itertools.chain.from_iterable(branch_orders))
+    rounds = itertools.zip_longest(*branch_orders)
+    return [cell_id for cell_id in itertools.chain.from_iterable(rounds) if cell_id is not None]
 
 
-def cuts(stack: LayerChain, shared: Collection[LayerChain]) -> Sequence[LayerChain]:
-    """What is loaded in turn on the way to a stack. Every cell cuts the part that it shares in the same places."""
-    found, size = [], 0
-    for height in range(2, len(stack) + 1):
-        size += stack[height - 1].estimate
-        if size >= LARGE_LOAD or height == len(stack) or stack[:height] in shared:
-            found.append(stack[:height])
-            size = 0
-    return found
+def _branches(chains: Mapping[str, LayerChain], depth: int) -> list[dict[str, LayerChain]]:
+    """Group cells by their layer at `depth`. A cell whose chain ends below that is a group by itself."""
+    branches: dict[object, dict[str, LayerChain]] = defaultdict(dict)
+    for cell_id, chain in chains.items():
+        branch_key = chain[depth].key if depth < len(chain) else ("ended", cell_id)
+        branches[branch_key][cell_id] = chain
+    return list(branches.values())
+
+
+def forks(chains: Collection[LayerChain]) -> set[LayerChain]:
+    """Return the prefixes after which the chains part ways. A chain that ends there counts as one of the ways."""
+    next_layers: dict[LayerChain, set[Layer | None]] = defaultdict(set)
+    for chain in chains:
+        for prefix, next_layer in itertools.zip_longest(prefixes(chain), chain[1:]):
+            next_layers[prefix].add(next_layer)
+    return {prefix for prefix, layers in next_layers.items() if len(layers) > 1}
+
+
+def cuts(chain: LayerChain, shared: Collection[LayerChain]) -> Sequence[LayerChain]:
+    """Return the prefixes of a chain that are loaded in turn, ending with the whole chain.
+
+    A load ends at each of the forks in `shared`, and wherever it has grown large. So every cell cuts the part that it
+    shares with another in the same places.
+    """
+    parts = []
+    load_size = 0
+    for prefix in prefixes(chain)[1:]:  # The base is in the engine already.
+        load_size += prefix[-1].estimate
+        if load_size >= LARGE_LOAD or len(prefix) == len(chain) or prefix in shared:
+            parts.append(prefix)
+            load_size = 0
+    return parts

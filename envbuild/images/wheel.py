@@ -1,4 +1,7 @@
-"""A wheel as the files that installing it would make, read from the download itself and never unpacked on the host."""
+"""Lists the files that installing a wheel would make. They are read from the download, and never unpacked on the host.
+
+The `installer` library decides where each file goes. It is given a destination that notes files and writes none.
+"""
 
 from __future__ import annotations
 
@@ -29,32 +32,55 @@ from envbuild.net.wheelinfo import UNREADABLE, check_sizes
 from envbuild.util.files import CHUNK, MOST_IN_MEMORY, human_size
 from envbuild.util.tar import Deflated, Entry
 
-_INVALID = (
+# Reading a malformed wheel can raise any of these.
+_INVALID_WHEEL_ERRORS = (
     *UNREADABLE,
-    *(InstallerError, InvalidRecordEntry, InvalidScript, KeyError, ValueError, AssertionError, NotImplementedError),
+    InstallerError,
+    InvalidRecordEntry,
+    InvalidScript,
+    KeyError,
+    ValueError,
+    AssertionError,
+    NotImplementedError,
 )
+_FILE_MODE = 0o644
+_EXECUTABLE_MODE = 0o755
+_PLACEHOLDER_SHEBANG = b"#!python"  # An installer replaces this with the path of its Python.
+_RAW_DEFLATE_WBITS = -15  # This tells zlib that the stream has no header or trailer.
+# A zip member's local header ends with the lengths of its name and its extra field, which lie before its data.
+_LENGTHS_OFFSET = 26
+_LENGTHS = struct.Struct("<HH")
 
 
 def wheel_entries(path: Path, filename: str) -> list[Entry]:
+    """Return the files that installing the wheel at `path` would make, or raise BuildError if it is not valid.
+
+    `filename` is the wheel's real name, which its file in the cache doesn't have. Most entries are read from the wheel
+    only when their content is asked for, and a damaged one raises BuildError then.
+    """
     try:
         with zipfile.ZipFile(path) as archive, warnings.catch_warnings():
-            warnings.simplefilter("ignore", RuntimeWarning)  # about a wheel's own bytecode, which is left out
+            warnings.simplefilter("ignore", RuntimeWarning)  # It is about a wheel's own bytecode, which is left out.
             archive.filename = filename
             check_sizes(archive)
             source = WheelFile(archive)
-            destination = _Listing(path, archive, source)
+            destination = _ListingDestination(path, archive, source)
             installer.install(source, destination, {"INSTALLER": b"envbuild\n"})
             return destination.entries
-    except _INVALID as error:
+    except _INVALID_WHEEL_ERRORS as error:
         raise BuildError(f"{filename} is not a valid wheel", f"{type(error).__name__}: {error}") from error
 
 
-class _Listing(WheelDestination):
-    def __init__(self, path: Path, archive: zipfile.ZipFile, source: WheelFile) -> None:
-        self.path, self.archive = path, archive
+class _ListingDestination(WheelDestination):
+    """A destination for `installer` that collects a tar entry for each file instead of writing it."""
+
+    def __init__(self, wheel_path: Path, archive: zipfile.ZipFile, source: WheelFile) -> None:
         self.entries: list[Entry] = []
-        self.hashes = {row[0]: row[1] for row in parse_record_file(source.read_dist_info("RECORD").splitlines())}
-        self.folders = {
+        self._wheel_path = wheel_path
+        self._archive = archive
+        record_lines = source.read_dist_info("RECORD").splitlines()
+        self._recorded_hashes = {path: file_hash for path, file_hash, _size in parse_record_file(record_lines)}
+        self._scheme_folders = {
             "purelib": SITE_PACKAGES,
             "platlib": SITE_PACKAGES,
             "scripts": f"{PREFIX}/bin",
@@ -62,96 +88,130 @@ class _Listing(WheelDestination):
             "data": PREFIX,
         }
 
-    def _place(self, scheme: str, path: str) -> str:
-        folder = self.folders[scheme]
-        full = posixpath.normpath(posixpath.join(folder, path))
-        # Docker would take a name that starts with ".wh." as an order to delete a file of a lower layer.
-        if not full.startswith(f"{folder}/") or "/.wh." in full:
-            raise ValueError(f"the path {path!r} leads outside its folder")
-        return full[1:]
-
-    def _add_bytes(self, scheme: str, path: str, data: bytes, mode: int) -> RecordEntry:
-        self.entries.append(Entry.of_bytes(self._place(scheme, path), data, mode))
-        return RecordEntry(path, _hash_of([data]), len(data))
-
     def write_script(self, name: str, module: str, attr: str, section: Literal["console", "gui"]) -> RecordEntry:
-        return self._add_bytes("scripts", *Script(name, module, attr, section).generate(PYTHON, "posix"), 0o755)
+        """Add the launcher of an entry point."""
+        filename, content = Script(name, module, attr, section).generate(PYTHON, "posix")
+        return self._add_bytes("scripts", filename, content, _EXECUTABLE_MODE)
 
     def write_file(
         self, scheme: Scheme, path: str | os.PathLike[str], stream: BinaryIO, is_executable: bool
     ) -> RecordEntry:
-        path, mode = os.fspath(path), 0o755 if is_executable else 0o644
+        """Add a file of the wheel, or one that `installer` has made up, such as INSTALLER."""
+        path = os.fspath(path)
+        mode = _EXECUTABLE_MODE if is_executable else _FILE_MODE
         if not isinstance(stream, zipfile.ZipExtFile):
             return self._add_bytes(scheme, path, stream.read(), mode)
-        member = self.archive.getinfo(stream.name)
-        if scheme == "scripts":
-            mode = 0o755
-            if stream.peek(8).startswith(b"#!python"):
-                if member.file_size > MOST_IN_MEMORY:
-                    raise ValueError(f"{member.filename} is over the limit of {human_size(MOST_IN_MEMORY)}")
-                with fix_shebang(stream, PYTHON) as fixed:
-                    return self._add_bytes(scheme, path, fixed.read(), mode)
-        read = functools.partial(_member_blocks, self.path, cast(str, self.archive.filename), member)
-        deflated = None
-        if member.compress_type == zipfile.ZIP_DEFLATED and member.file_size:
-            deflated = Deflated(member.CRC, functools.partial(_raw, self.path, member))
-        self.entries.append(Entry(self._place(scheme, path), member.file_size, read, mode, None, deflated))
-        listed = self.hashes.get(stream.name) if scheme != "scripts" else None
-        return RecordEntry(path, Hash.parse(listed) if listed else _hash_of(read()), member.file_size)
+        member = self._archive.getinfo(stream.name)
+        if scheme != "scripts":
+            return self._add_member(scheme, path, member, mode, self._recorded_hashes.get(stream.name))
+        if not stream.peek(len(_PLACEHOLDER_SHEBANG)).startswith(_PLACEHOLDER_SHEBANG):
+            return self._add_member(scheme, path, member, _EXECUTABLE_MODE, recorded_hash=None)
+        if member.file_size > MOST_IN_MEMORY:
+            raise ValueError(f"{member.filename} is over the limit of {human_size(MOST_IN_MEMORY)}")
+        with fix_shebang(stream, PYTHON) as script:
+            return self._add_bytes(scheme, path, script.read(), _EXECUTABLE_MODE)
 
     def finalize_installation(
         self, scheme: Scheme, record_file_path: str, records: Iterable[tuple[Scheme, RecordEntry]]
     ) -> None:
-        def prefix(other: str) -> str | None:
-            folder = self.folders[other]
+        """Add the RECORD file, whose paths are relative to site-packages."""
+
+        def relative_prefix(file_scheme: str) -> str | None:
+            folder = self._scheme_folders[file_scheme]
             return None if folder == SITE_PACKAGES else posixpath.relpath(folder, SITE_PACKAGES) + "/"
 
-        with construct_record_file(list(records), prefix) as record:
-            self._add_bytes(scheme, record_file_path, record.read(), 0o644)
+        with construct_record_file(list(records), relative_prefix) as record:
+            self._add_bytes(scheme, record_file_path, record.read(), _FILE_MODE)
+
+    def _add_bytes(self, scheme: str, path: str, content: bytes, mode: int) -> RecordEntry:
+        """Add a file whose content is held in memory, and return its line for RECORD."""
+        self.entries.append(Entry.of_bytes(self._path_in_layer(scheme, path), content, mode))
+        return RecordEntry(path, _hash_for_record([content]), len(content))
+
+    def _add_member(
+        self, scheme: str, path: str, member: zipfile.ZipInfo, mode: int, recorded_hash: str | None
+    ) -> RecordEntry:
+        """Add a file that will be read from the wheel later, and return its line for RECORD.
+
+        Without a hash from the wheel's own RECORD, the file is also read now to take one.
+        """
+        read = functools.partial(_checked_blocks, self._wheel_path, cast(str, self._archive.filename), member)
+        deflated = None
+        if member.compress_type == zipfile.ZIP_DEFLATED and member.file_size:
+            deflated = Deflated(member.CRC, functools.partial(_raw_blocks, self._wheel_path, member))
+        self.entries.append(Entry(self._path_in_layer(scheme, path), member.file_size, read, mode, deflated=deflated))
+        file_hash = Hash.parse(recorded_hash) if recorded_hash else _hash_for_record(read())
+        return RecordEntry(path, file_hash, member.file_size)
+
+    def _path_in_layer(self, scheme: str, path: str) -> str:
+        """Return where a file goes, without the leading slash. Raise ValueError if that is not in its own folder."""
+        folder = self._scheme_folders[scheme]
+        full_path = posixpath.normpath(posixpath.join(folder, path))
+        # Docker would take a name that starts with ".wh." as an order to delete a file of a lower layer.
+        if not full_path.startswith(f"{folder}/") or "/.wh." in full_path:
+            raise ValueError(f"the path {path!r} leads outside its folder")
+        return full_path.removeprefix("/")
 
 
-def _hash_of(blocks: Iterable[bytes]) -> Hash:
+def _hash_for_record(blocks: Iterable[bytes]) -> Hash:
+    """Return the sha256 of a file's content, in the form that RECORD uses."""
     digest = hashlib.sha256()
     for block in blocks:
         digest.update(block)
     return Hash("sha256", base64.urlsafe_b64encode(digest.digest()).rstrip(b"=").decode())
 
 
-def _member_blocks(path: Path, filename: str, member: zipfile.ZipInfo) -> Iterator[bytes]:
-    checksum = size = 0
+def _checked_blocks(wheel_path: Path, filename: str, member: zipfile.ZipInfo) -> Iterator[bytes]:
+    """Yield a member's content, and raise BuildError if it doesn't match the size and CRC that the wheel states."""
+    checksum = 0
+    size = 0
+    is_damaged = False
     try:
-        for block in _inflated(path, member):
-            checksum, size = isal_zlib.crc32(block, checksum), size + len(block)
+        for block in _content_blocks(wheel_path, member):
+            checksum = isal_zlib.crc32(block, checksum)
+            size += len(block)
             if size > member.file_size:
                 break
             yield block
     except (isal_zlib.error, zipfile.BadZipFile):  # type: ignore[misc]
-        size = -1
-    if (checksum, size) != (member.CRC, member.file_size):
+        is_damaged = True
+    if is_damaged or checksum != member.CRC or size != member.file_size:
         raise BuildError(f"{filename} is not a valid wheel", f"{member.filename} doesn't match its size and checksum")
 
 
-def _inflated(path: Path, member: zipfile.ZipInfo) -> Iterator[bytes]:
-    if member.compress_type != zipfile.ZIP_DEFLATED:
-        if member.compress_type != zipfile.ZIP_STORED:
-            with zipfile.ZipFile(path) as archive, archive.open(member) as stream:
-                yield from iter(lambda: stream.read(CHUNK), b"")
-        else:
-            yield from _raw(path, member)
-        return
-    inflater = isal_zlib.decompressobj(-15)
-    for block in _raw(path, member):
-        while data := inflater.decompress(block, 2 * CHUNK):
-            yield data
+def _content_blocks(wheel_path: Path, member: zipfile.ZipInfo) -> Iterator[bytes]:
+    """Return a member's content, by the fastest way for its compression method."""
+    if member.compress_type == zipfile.ZIP_DEFLATED:
+        return _inflated_blocks(wheel_path, member)
+    if member.compress_type == zipfile.ZIP_STORED:
+        return _raw_blocks(wheel_path, member)
+    return _blocks_through_zipfile(wheel_path, member)
+
+
+def _inflated_blocks(wheel_path: Path, member: zipfile.ZipInfo) -> Iterator[bytes]:
+    """Yield a deflated member's content. It is inflated with isal, which is faster than zipfile's zlib."""
+    inflater = isal_zlib.decompressobj(_RAW_DEFLATE_WBITS)
+    for block in _raw_blocks(wheel_path, member):
+        while content := inflater.decompress(block, 2 * CHUNK):
+            yield content
             block = inflater.unconsumed_tail
     yield inflater.flush()
-    if member.file_size and (not inflater.eof or inflater.unused_data):  # a registry gets these bytes as they are
+    # A registry gets the deflated bytes as they are, so they must be one whole stream with nothing after it.
+    if member.file_size and (not inflater.eof or inflater.unused_data):
         raise zipfile.BadZipFile
 
 
-def _raw(path: Path, member: zipfile.ZipInfo) -> Iterator[bytes]:
-    with path.open("rb", buffering=0) as stream:
-        stream.seek(member.header_offset + 26)
-        stream.seek(sum(struct.unpack("<HH", stream.read(4))), os.SEEK_CUR)  # past the name and the extra field
+def _blocks_through_zipfile(wheel_path: Path, member: zipfile.ZipInfo) -> Iterator[bytes]:
+    with zipfile.ZipFile(wheel_path) as archive, archive.open(member) as stream:
+        while block := stream.read(CHUNK):
+            yield block
+
+
+def _raw_blocks(wheel_path: Path, member: zipfile.ZipInfo) -> Iterator[bytes]:
+    """Yield a member's bytes just as they lie in the wheel, compressed or not."""
+    with wheel_path.open("rb", buffering=0) as stream:
+        stream.seek(member.header_offset + _LENGTHS_OFFSET)
+        name_length, extra_length = _LENGTHS.unpack(stream.read(_LENGTHS.size))
+        stream.seek(name_length + extra_length, os.SEEK_CUR)
         for start in range(0, member.compress_size, CHUNK):
             yield stream.read(min(CHUNK, member.compress_size - start))
