@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import Any
 
 import jinja2
 from jinja2.sandbox import SandboxedEnvironment
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
 from envbuild.catalog.model import Build
@@ -96,7 +96,7 @@ def finish_settings(cell: Cell, lock: Lock) -> dict[str, Any]:
     """
     stack = cell.chosen
     wheels = lock.wheels_of(cell.id)
-    framework_names = [re.split("[=<>\\[]", line)[0] for build in stack.builds for line in build.requirements]
+    framework_names = [Requirement(line).name for build in stack.builds for line in build.requirements]
     held_wheels = [wheel for wheel in wheels if wheel.name in framework_names or component_of(wheel.name)]
     pins = [f"{wheel.name}=={wheel.version}" for wheel in held_wheels]
     values = in_empty_environment(image_variables(cell))
