@@ -1,16 +1,16 @@
-"""How long a large matrix takes to solve, and `envbuild check` to answer as a whole process.
+"""Times the solver on large matrices, and `envbuild check` as a whole process.
 
-python -m benchmarks.solver
+python -m benchmarks.solver [--cells 100000 1000000] [--repeats 11]
 """
 
 from __future__ import annotations
 
+import argparse
 import itertools
-import statistics
-import subprocess
-import sys
 import time
+from collections.abc import Sequence
 
+from benchmarks.support import time_envbuild
 from envbuild.catalog import Catalog, frameworks
 from envbuild.catalog.gpus import find_gpu
 from envbuild.solver.matrix import Axes, Matrix, solve_matrix
@@ -18,54 +18,54 @@ from envbuild.solver.model import Target
 from envbuild.solver.search import Context, Solver
 from envbuild.solver.spec import FrameworkSpec
 
-CHECKS = [
+QUESTIONS = [
     "--framework torch --gpu p3.2xlarge",
     "--framework torch==2.8.0 --cuda 12.8 --gpu GTX-1080 --driver 550",
     "--framework tensorflow==2.21.0 --cuda 11.8 --python 3.8 --gpu K80 --driver 470",
 ]
+CUDA_COUNT = 25
+CUDNN_COUNT = 50
+PYTHONS = tuple((3, minor) for minor in range(7, 15))
+CELLS_PER_RELEASE = CUDA_COUNT * CUDNN_COUNT * len(PYTHONS)
 
 
-def axes_of(catalog: Catalog, cells: int) -> Axes:
-    """Real releases on every axis, so that no two cells are the same."""
-    releases = [
-        FrameworkSpec(framework).pinned(version)
-        for framework in frameworks().values()
-        if framework.uses_cudnn
-        for version in sorted({build.version for build in catalog.builds(framework.name)})
-    ]
-    cudas = [minor for minor in catalog.cuda_minors if minor >= (10, 0)][-25:]
-    cudnns = sorted({version[:3] for version in catalog.cudnn_releases})[-50:]
-    pythons = [(3, minor) for minor in range(7, 15)]
-    count = cells // (len(cudas) * len(cudnns) * len(pythons))
-    chosen = [releases[place * len(releases) // count] for place in range(count)]
-    return Axes(tuple(chosen), tuple(cudas), tuple(cudnns), tuple(pythons))
+def axes_of(catalog: Catalog, cell_count: int) -> Axes:
+    """Return axes that give about so many cells. They hold real releases, so that no two cells are the same."""
+    releases = []
+    for framework in frameworks().values():
+        if framework.uses_cudnn:
+            versions = sorted({build.version for build in catalog.builds(framework.name)})
+            releases += [FrameworkSpec(framework).pinned(version) for version in versions]
+    cudas = [minor for minor in catalog.cuda_minors if minor >= (10, 0)][-CUDA_COUNT:]
+    cudnns = sorted({version[:3] for version in catalog.cudnn_releases})[-CUDNN_COUNT:]
+    release_count = max(1, cell_count // (len(cudas) * len(cudnns) * len(PYTHONS)))
+    evenly_spaced = [releases[place * len(releases) // release_count] for place in range(release_count)]
+    return Axes(tuple(evenly_spaced), tuple(cudas), tuple(cudnns), PYTHONS)
 
 
-def solve(cells: int, targets: tuple[Target, ...]) -> None:
-    axes = axes_of(Catalog(), cells)
+def time_solving(cell_count: int, targets: tuple[Target, ...]) -> None:
+    """Solve a matrix with a catalog that has not been read yet, and print the time."""
+    axes = axes_of(Catalog(), cell_count)
     started = time.perf_counter()
-    solved = solve_matrix(Solver(Catalog(), Context(targets)), Matrix(axes))
+    cells = solve_matrix(Solver(Catalog(), Context(targets)), Matrix(axes))
     seconds = time.perf_counter() - started
-    allowed = sum(not cell.reasons for cell in solved)
+    allowed = sum(not cell.reasons for cell in cells)
     print(f"{axes.size:9,} cells, {len(targets)} targets: {seconds:6.2f} s ({allowed:,} allowed)", flush=True)
 
 
-def check(line: str) -> None:
-    times = []
-    for _ in range(11):
-        started = time.perf_counter()
-        done = subprocess.run([sys.executable, "-m", "envbuild", "check", *line.split()], capture_output=True)
-        times.append(time.perf_counter() - started)
-        assert done.returncode < 2, done.stderr
-    print(f"check {line}: {statistics.median(times):.3f} s (median of {len(times)})", flush=True)
-
-
-def main() -> None:
-    for line in CHECKS:
-        check(line)
-    machines = (Target(find_gpu("A100"), (550,)), Target(find_gpu("T4"), (535,)))
-    for targets, cells in itertools.product([(), machines], [100_000, 1_000_000]):
-        solve(cells, targets)
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Print the time of each question, and of each matrix with no targets and with two."""
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    sizes_help = f"the matrices' sizes, in steps of {CELLS_PER_RELEASE}"
+    parser.add_argument("--cells", type=int, nargs="+", default=[100_000, 1_000_000], help=sizes_help)
+    parser.add_argument("--repeats", type=int, default=11, help="how often each question is asked")
+    options = parser.parse_args(arguments)
+    for question in QUESTIONS:
+        seconds = time_envbuild(["check", *question.split()], options.repeats).seconds
+        print(f"check {question}: {seconds:.3f} s (median of {options.repeats})", flush=True)
+    two_targets = (Target(find_gpu("A100"), (550,)), Target(find_gpu("T4"), (535,)))
+    for targets, cell_count in itertools.product([(), two_targets], options.cells):
+        time_solving(cell_count, targets)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""The benchmark of building and pushing a matrix. `python -m benchmarks.build --help` says what it needs."""

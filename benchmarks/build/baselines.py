@@ -1,4 +1,8 @@
-"""The same cells from hand-written Dockerfiles. Their base and Pythons are built and pushed before the clock starts."""
+"""Two contenders that build the twelve cells from hand-written Dockerfiles.
+
+One runs `pip install` for each cell. The other has BuildKit share a CUDA stage between cells, and installs with uv.
+Their base and their Pythons are built and pushed before the clock starts, and the wheels come from loopback.
+"""
 
 from __future__ import annotations
 
@@ -6,76 +10,119 @@ import contextlib
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import uv
 
-from benchmarks.build.rig import Rig, call, timing
+from benchmarks.build.rig import Figures, Rig, call, timing
 from envbuild.catalog.nvidia import component_of
 from envbuild.engine import Engine
+from envbuild.lock.downloads.cache import Store
 from envbuild.lock.file import LockedFile
 from envbuild.solver.model import Cell
 from tests.support.tools import install_tools
 
-# Two of each framework. The first of a pair pays for what is shared; the second costs what the other four would.
+# Two cells of each framework. The first of a pair pays for what is shared; the second costs what each other one would.
 PAIRS = [
     ("torch2.8.0-cu12.8-cudnn9.10.2-py3.11", "torch2.8.0-cu12.8-cudnn9.10.2-py3.12"),
     ("jax0.7.2-cu12.8-cudnn9.13.1-py3.11", "jax0.7.2-cu12.8-cudnn9.13.1-py3.12"),
 ]
-_UV = "RUN --mount=source=uv,target=/bin/uv {mount} uv pip install --no-cache --no-deps --python /opt/env/bin/python"
-Address = Callable[[Iterable[LockedFile]], str]
+CELLS_PER_FRAMEWORK = 6
+_PYTHONS = ("3.11", "3.12")  # those of the pairs
+_UV_INSTALL = (
+    "RUN --mount=source=uv,target=/bin/uv {mount} uv pip install --no-cache --no-deps --python /opt/env/bin/python"
+)
 
 
-def pip_dockerfile(rig: Rig, cell: Cell, address: Address) -> str:
-    wheels = address(rig.workspace.lock.wheels_of(cell.id))
-    return f"FROM python:{cell.python}\nRUN /opt/env/bin/python -m pip install --no-cache-dir --no-deps {wheels}\n"
+def measure(rig: Rig, shares_layers: bool) -> Figures:
+    """Time the build and the push of each cell in PAIRS, and extrapolate to the twelve."""
+    figures: Figures = {}
+    cells = {cell.id: cell for cell in rig.cells}
+    context = rig.folder / "context"
+    context.mkdir(exist_ok=True)
+    shutil.copy(uv.find_uv_bin(), context / "uv")
+    dockerfile_of = shared_dockerfile if shares_layers else pip_dockerfile
+    buildkit = shares_layers or Engine().uses_containerd  # a plain `docker build` uses the engine's default
+    with rig.repository() as repository, _serving_files(rig) as server_url:
+        _build_parents(rig, repository, context)
+        tags = {cell_id: f"{repository}:{cell_id}" for pair in PAIRS for cell_id in pair}
+        for cell_id, tag in tags.items():
+            dockerfile = dockerfile_of(rig, cells[cell_id], server_url)
+            with timing(figures, f"build {cell_id}"):
+                _build(tag, dockerfile, context, buildkit)
+            with timing(figures, f"push {cell_id}"):
+                call("docker", "push", tag)
+            if not shares_layers:  # no later cell could use it, and it takes room
+                _remove([tag])
+        if shares_layers:
+            _remove(tags.values())
+    return figures | _totals(figures)
 
 
-def shared_dockerfile(rig: Rig, cell: Cell, address: Address) -> str:
-    """One layer for the CUDA wheels that all cells have, one for cuDNN, and one for the rest."""
-    lock = rig.workspace.lock
-    wheels = lock.wheels_of(cell.id)
-    cuda = [it for it in wheels if component_of(it.name) and all(it in lock.files_of(name) for name in lock.cells)]
-    cudnn = [it for it in wheels if component_of(it.name) == "cudnn"]
-    rest = [it for it in wheels if it not in cuda and it not in cudnn]
-    apart = _UV.format(mount="--mount=from=python:3.12,source=/opt/env,target=/opt/env") + " --target /opt/cuda"
+def pip_dockerfile(rig: Rig, cell: Cell, server_url: str) -> str:
+    """Return a Dockerfile that installs all of a cell's wheels with pip, in one layer."""
+    urls = _urls(server_url, rig.lock.wheels_of(cell.id))
+    return f"FROM python:{cell.python}\nRUN /opt/env/bin/python -m pip install --no-cache-dir --no-deps {urls}\n"
+
+
+def shared_dockerfile(rig: Rig, cell: Cell, server_url: str) -> str:
+    """Return a Dockerfile with three layers of wheels: the CUDA that all cells have, cuDNN, and the rest."""
+    wheels = rig.lock.wheels_of(cell.id)
+    in_every_cell = set(wheels).intersection(*(rig.lock.wheels_of(other.id) for other in rig.cells))
+    cuda = [wheel for wheel in wheels if component_of(wheel.name) and wheel in in_every_cell]
+    cudnn = [wheel for wheel in wheels if component_of(wheel.name) == "cudnn"]
+    rest = [wheel for wheel in wheels if wheel not in cuda and wheel not in cudnn]
+    any_python = "--mount=from=python:3.12,source=/opt/env,target=/opt/env"
+    install_apart = _UV_INSTALL.format(mount=any_python) + " --target /opt/cuda"
     return f"""FROM system AS cuda
-{apart} {address(cuda)}
-{apart} {address(cudnn)}
+{install_apart} {_urls(server_url, cuda)}
+{install_apart} {_urls(server_url, cudnn)}
 FROM cuda
 COPY --from=python:{cell.python} /opt/env /opt/env
-{_UV.format(mount="")} --compile-bytecode {address(rest)} && \\
+{_UV_INSTALL.format(mount="")} --compile-bytecode {_urls(server_url, rest)} && \\
     echo /opt/cuda > /opt/env/lib/python{cell.python}/site-packages/cuda.pth
 """
 
 
+def _totals(figures: Figures) -> Figures:
+    """Return the seconds for the first cell, and for all twelve if each left-out cell costs what a second one did."""
+
+    def seconds(cell_id: str) -> float:
+        return figures[f"build {cell_id}"] + figures[f"push {cell_id}"]
+
+    total = sum(seconds(first) + (CELLS_PER_FRAMEWORK - 1) * seconds(second) for first, second in PAIRS)
+    cold_cell, _ = PAIRS[0]
+    return {"one cold cell": round(seconds(cold_cell), 1), "all cells, extrapolated": round(total)}
+
+
+def _urls(server_url: str, files: Iterable[LockedFile]) -> str:
+    return " ".join(f"{server_url}/{file.filename}" for file in files)
+
+
 @contextlib.contextmanager
-def _serving(rig: Rig) -> Iterator[Address]:
-    folder, workspace = rig.folder / "wheels", rig.workspace
+def _serving_files(rig: Rig) -> Iterator[str]:
+    """Serve the downloaded files on loopback under their own names, and yield the server's address."""
+    folder = rig.folder / "wheels"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    for file in workspace.lock.files.values():
-        (folder / file.filename).symlink_to(workspace.store.path(file.sha256))
+    for file in rig.files:
+        (folder / file.filename).symlink_to(Store.path(file.sha256))
     command = [sys.executable, "-um", "http.server", "--bind", "127.0.0.1", "--directory", str(folder), "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
         assert server.stdout
-        port = server.stdout.readline().split(" port ")[1].split()[0]
         try:
-            yield lambda files: " ".join(f"http://127.0.0.1:{port}/{file.filename}" for file in files)
+            port = server.stdout.readline().split(" port ")[1].split()[0]
+            yield f"http://127.0.0.1:{port}"
         finally:
             server.terminate()
 
 
-def _build(tag: str, dockerfile: str, context: Path, buildkit: bool) -> None:
-    (context / "Dockerfile").write_text(dockerfile)
-    call("docker", "build", "--network", "host", "--tag", tag, context, DOCKER_BUILDKIT=str(int(buildkit)))
-
-
-def _parents(rig: Rig, repository: str, context: Path) -> None:
+def _build_parents(rig: Rig, repository: str, context: Path) -> None:
+    """Build the image `system`, which has compilers, and on it an image of each Python. Push those."""
     compilers = "apt-get update && apt-get install -y --no-install-recommends gcc g++ libc6-dev"
     _build("system", f"FROM plain\nRUN {compilers}\n", context, buildkit=False)
-    for version in ("3.11", "3.12"):
+    for version in _PYTHONS:
         folder = rig.folder / f"python{version}"
         if not folder.exists():
             install_tools(folder / "env", f"python={version}", "pip", prefix="/opt/env")
@@ -84,28 +131,12 @@ def _parents(rig: Rig, repository: str, context: Path) -> None:
         call("docker", "push", f"{repository}:python{version}")
 
 
-def measure(rig: Rig, shared: bool) -> dict[str, float]:
-    figures: dict[str, float] = {}
-    cells, context = {cell.id: cell for cell in rig.workspace.allowed}, rig.folder / "context"
-    context.mkdir(exist_ok=True)
-    shutil.copy(uv.find_uv_bin(), context / "uv")
-    buildkit = shared or Engine().uses_containerd  # a plain `docker build` uses the engine's default
-    with rig.repository() as repository, _serving(rig) as address:
-        _parents(rig, repository, context)
-        names = [name for pair in PAIRS for name in pair]
-        for name in names:
-            dockerfile = (shared_dockerfile if shared else pip_dockerfile)(rig, cells[name], address)
-            with timing(figures, f"build {name}"):
-                _build(f"{repository}:{name}", dockerfile, context, buildkit)
-            with timing(figures, f"push {name}"):
-                call("docker", "push", f"{repository}:{name}")
-            if not shared or name == names[-1]:
-                call("docker", "rmi", *(f"{repository}:{it}" for it in (names if shared else [name])))
-                call("docker", "builder", "prune", "--all", "--force")
+def _build(tag: str, dockerfile: str, context: Path, buildkit: bool) -> None:
+    (context / "Dockerfile").write_text(dockerfile)
+    call("docker", "build", "--network", "host", "--tag", tag, context, DOCKER_BUILDKIT="1" if buildkit else "0")
 
-    def cost(name: str) -> float:
-        return figures[f"build {name}"] + figures[f"push {name}"]
 
-    figures["one cold cell"] = round(cost(PAIRS[0][0]), 1)
-    figures["twelve cells, extrapolated"] = round(sum(cost(first) + 5 * cost(second) for first, second in PAIRS))
-    return figures
+def _remove(tags: Iterable[str]) -> None:
+    """Remove these images from the benchmark's engine, and empty its build cache."""
+    call("docker", "rmi", *tags)
+    call("docker", "builder", "prune", "--all", "--force")

@@ -1,113 +1,180 @@
-"""envbuild itself, as a whole process, and the floor: inflating and writing each distinct file once."""
+"""The contender envbuild. What is timed runs as a whole process, so that its start and its memory count too."""
 
 from __future__ import annotations
 
 import json
-import os
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.build.baselines import PAIRS
-from benchmarks.build.rig import Rig, blobs_in, call, timing
-from envbuild.engine import Engine
-from envbuild.images.builder import Builder
-from envbuild.images.wheel import wheel_entries
-from envbuild.lock.downloads.cache import Store
-from envbuild.lock.file import LockedFile
+import docker
+import tomli_w
+
+from benchmarks.build.rig import Figures, Rig, timing
+from envbuild import api
+from envbuild.config.project import load_project
+from envbuild.images.blueprint import find_blueprint
+from envbuild.net.http import Http
+from envbuild.net.registry import Reference, Registry
 from envbuild.util.cache import cache_dir
-from envbuild.util.progress import Progress
+from envbuild.util.files import tomllib
+
+UNCHANGED_REPEATS = 3
+_POLL_SECONDS = 0.02
 
 
-def _envbuild(rig: Rig, *arguments: str, file: str = "matrix.toml") -> tuple[list[dict[str, str]], int]:
-    """Returns the cells, and the peak memory of envbuild's own process in MB."""
-    command = [sys.executable, "-m", "envbuild", "matrix", "--build", "--json", "-f", str(rig.folder / file)]
-    with tempfile.TemporaryFile() as out, (rig.folder / "envbuild.log").open("ab") as log:
-        process, peak = subprocess.Popen([*command, *arguments], stdout=out, stderr=log), 0
-        while process.poll() is None:
-            rows = dict(line.split(":", 1) for line in Path(f"/proc/{process.pid}/status").read_text().splitlines())
-            peak = max(peak, int(rows.get("VmHWM", "0 kB").split()[0]) * 1024 // 10**6)
-            time.sleep(0.02)
-        if process.returncode:
-            raise SystemExit(f"envbuild exited with {process.returncode}; see {log.name}")
-        out.seek(0)
-        return json.load(out)["cells"], peak
+@dataclass(frozen=True, kw_only=True)
+class _Finished:
+    """What one `envbuild matrix --build` left."""
+
+    images: list[str]  # the names of the cells' images, which end in their config digests
+    peak_mb: int  # of envbuild's own process, without the engine's
+
+
+def measure(rig: Rig, new_cudnn: str) -> Figures:
+    """Build one cell and then all of them from nothing, test them, repeat that unchanged, and add a cuDNN."""
+    figures: Figures = {}
+    (rig.folder / "envbuild.log").unlink(missing_ok=True)
+    _build_bases(rig)
+
+    _start_afresh(rig)
+    with rig.repository() as repository:
+        with timing(figures, "one cold cell"):
+            _build(rig, "--no-smoke", "--stage", repository, "--only", rig.cells[0].id)
+        figures["one cold cell: bytes in the registry"] = sum(_blob_sizes(repository).values())
+
+    _start_afresh(rig)
+    with rig.repository() as repository:
+        with timing(figures, "all cells"):
+            built = _build(rig, "--no-smoke", "--stage", repository)
+        figures["all cells: count"] = len(built.images)
+        figures["all cells: peak MB"] = built.peak_mb
+        figures["all cells: bytes in the registry"] = sum(_blob_sizes(repository).values())
+        figures["all cells: bytes of distinct files"] = sum(file.size for file in rig.files)
+        print(f"  {figures}", flush=True)
+        # Comparing this file between two benchmarks shows whether both image stores give the same digests.
+        (rig.folder / "images.json").write_text(json.dumps(sorted(built.images), indent=1))
+        figures |= _measure_suite(rig)
+        figures |= _measure_another_cudnn(rig, repository, new_cudnn)
+
+    _start_afresh(rig)
+    return figures
+
+
+def _measure_suite(rig: Rig) -> Figures:
+    """Time the suite in every built cell, and then the same command when nothing has changed."""
+    figures: Figures = {}
+    with timing(figures, "the suite"):
+        figures["the suite: peak MB"] = _build(rig, "--device", "cpu").peak_mb
+    for number in range(1, UNCHANGED_REPEATS + 1):
+        with timing(figures, f"unchanged {number}"):
+            _build(rig, "--device", "cpu")
+    return figures
+
+
+def _measure_another_cudnn(rig: Rig, repository: str, cudnn: str) -> Figures:
+    """Return what is downloaded and pushed when one cell of each framework is added with another cuDNN."""
+    wider_matrix = _copy_with_cudnn(rig, cudnn)
+    only = [f"--only={cell_id}" for cell_id in _new_cell_of_each_framework(rig, wider_matrix)]
+    if not only:
+        raise SystemExit(f"cuDNN {cudnn} adds no cell to the matrix; name another with --cudnn")
+    files_before = set(cache_dir().glob("files/*"))
+    blobs_before = _blob_sizes(repository)
+    built = _build(rig, "--no-smoke", "--stage", repository, *only, matrix_file=wider_matrix)
+    downloads = set(cache_dir().glob("files/*")) - files_before
+    pushed = [size for digest, size in _blob_sizes(repository).items() if digest not in blobs_before]
+    figures: Figures = {
+        "another cuDNN: files downloaded": len(downloads),
+        "another cuDNN: bytes downloaded": sum(path.stat().st_size for path in downloads),
+        "another cuDNN: bytes pushed": sum(pushed),
+        "another cuDNN: peak MB": built.peak_mb,
+    }
+    for path in downloads:  # a later benchmark in this folder has to download them too
+        path.unlink()
+    return figures
+
+
+def _copy_with_cudnn(rig: Rig, cudnn: str) -> Path:
+    """Copy the matrix file and its lock, add a cuDNN to the copy, and return its path."""
+    document = tomllib.loads(rig.matrix_file.read_text())
+    axis = document["matrix"].get("cudnn", "auto")
+    document["matrix"]["cudnn"] = [*axis, cudnn] if isinstance(axis, list) else [axis, cudnn]
+    copy = rig.folder / "more.toml"
+    copy.write_text(tomli_w.dumps(document))
+    shutil.copy(load_project(rig.matrix_file).lock_path, load_project(copy).lock_path)
+    return copy
+
+
+def _new_cell_of_each_framework(rig: Rig, wider_matrix: Path) -> list[str]:
+    """Return the id of the middle one of each framework's new cells. In the usual matrix, that has Python 3.12."""
+    old_ids = {cell.id for cell in rig.cells}
+    new_ids = defaultdict(list)
+    for result in api.matrix(file=wider_matrix).cells:
+        if result.status != "rejected" and result.id not in old_ids:
+            new_ids[result.framework].append(result.id)
+    return [cell_ids[len(cell_ids) // 2] for cell_ids in new_ids.values()]
+
+
+def _build_bases(rig: Rig) -> None:
+    """Have the bases built before the clock starts. That takes building one cell on each."""
+    cell_by_base = {}
+    for cell in rig.cells:
+        image = cell.chosen.image
+        cell_by_base[image.base, image.compilers, image.apt] = cell.id
+    if api.matrix(file=rig.matrix_file, only=list(cell_by_base.values()), build=True, no_smoke=True).exit_code:
+        raise SystemExit(f"envbuild could not build a first cell; see {rig.folder / '.envbuild'}")
 
 
 def _start_afresh(rig: Rig) -> None:
-    """Only the downloads and the base stay."""
-    images = call("docker", "images", "--format", "{{.Repository}}:{{.Tag}}", "envbuild").split()
-    if images:
-        call("docker", "rmi", *images)
+    """Remove the cells' images, their cached layers and their results. Only the downloads and the bases stay."""
+    client = docker.DockerClient(rig.engine_url)
+    for tag in {tag for image in client.images.list("envbuild") for tag in image.tags}:
+        client.images.remove(tag)
     shutil.rmtree(rig.folder / ".envbuild", ignore_errors=True)
-    builder = Builder(Engine(), rig.workspace.lock, lambda files: None, Progress())
-    with open(os.devnull, "wb") as log:
-        base, _ = builder.bases.get(rig.workspace.allowed[0].chosen.image, log)
+    base_layers: set[str] = set()
+    for path in cache_dir().glob("blueprints/base-*"):
+        if base := find_blueprint(path.stem):
+            base_layers.update(layer.key for layer in base.layers)
     for path in [*cache_dir().glob("layers/*"), *cache_dir().glob("blueprints/cell-*")]:
-        if path.name.partition(".")[0] not in {layer.key for layer in base.layers}:
+        if path.name.partition(".")[0] not in base_layers:
             path.unlink()
 
 
-def measure(rig: Rig) -> dict[str, float]:
-    figures: dict[str, float] = {}
-    os.environ.setdefault("ENVBUILD_CIFAR10", "generated")
-    _start_afresh(rig)
-    with rig.repository() as repository, timing(figures, "one cold cell"):
-        _envbuild(rig, "--no-smoke", "--stage", repository, "--only", PAIRS[0][0])
-    _start_afresh(rig)
-    with rig.repository() as repository:
-        with timing(figures, "twelve cells"):
-            _, figures["peak MB, building"] = _envbuild(rig, "--no-smoke", "--stage", repository)
-        blobs = blobs_in(repository)
-        figures["registry GB"] = round(sum(blobs.values()) / 1e9, 3)
-        figures["distinct files GB"] = round(sum(file.size for file in rig.workspace.lock.files.values()) / 1e9, 3)
-        print(f"  {figures}", flush=True)
-        with timing(figures, "the suite in all twelve"):
-            cells, figures["peak MB, testing"] = _envbuild(rig, "--device", "cpu")
-        for attempt in range(3):
-            with timing(figures, f"unchanged run {attempt + 1}"):
-                _envbuild(rig, "--device", "cpu")
-        (rig.folder / "images.json").write_text(json.dumps(sorted(cell["image"] for cell in cells), indent=1))
-        figures |= _another_cudnn(rig, repository, blobs)
-    _start_afresh(rig)
-    return figures
+def _build(rig: Rig, *arguments: str, matrix_file: Path | None = None) -> _Finished:
+    """Run `envbuild matrix --build` as a process, with its progress going to envbuild.log. It has to succeed."""
+    command = [*rig.envbuild_command, "matrix", "--build", "--json", "-f", str(matrix_file or rig.matrix_file)]
+    with tempfile.TemporaryFile() as out, (rig.folder / "envbuild.log").open("ab") as log:
+        process = subprocess.Popen([*command, *arguments], stdout=out, stderr=log)
+        peak_mb = 0
+        while process.poll() is None:
+            peak_mb = max(peak_mb, _peak_mb_so_far(process.pid))
+            time.sleep(_POLL_SECONDS)
+        if process.returncode:
+            raise SystemExit(f"envbuild exited with {process.returncode}; see {log.name}")
+        out.seek(0)
+        images = [cell["image"] for cell in json.load(out)["cells"] if cell["image"]]
+    return _Finished(images=images, peak_mb=peak_mb)
 
 
-def _another_cudnn(rig: Rig, repository: str, before: dict[str, int]) -> dict[str, float]:
-    """For one cell of each framework, on a copy of the matrix and its lock."""
-    text = (rig.folder / "matrix.toml").read_text().replace('"9.13"', '"9.13", "9.14"')
-    (rig.folder / "more.toml").write_text(text)
-    shutil.copy(rig.folder / "envbuild.lock", rig.folder / "envbuild.more.lock")
-    files = set(cache_dir().glob("files/*"))
-    _, peak = _envbuild(rig, "--no-smoke", "--stage", repository, "--only", "*cudnn9.14*-py3.12", file="more.toml")
-    new = {path: path.stat().st_size for path in set(cache_dir().glob("files/*")) - files}
-    for path in new:
-        path.unlink()
-    pushed = sum(size for digest, size in blobs_in(repository).items() if digest not in before)
-    return {
-        "another cuDNN: files downloaded": len(new),
-        "another cuDNN: MB downloaded": round(sum(new.values()) / 1e6, 1),
-        "another cuDNN: MB pushed": round(pushed / 1e6, 1),
-        "peak MB, locking and building": peak,
-    }
+def _peak_mb_so_far(pid: int) -> int:
+    """Return the most memory that a process has had resident, or 0 if it has just ended."""
+    for line in Path(f"/proc/{pid}/status").read_text().splitlines():
+        if line.startswith("VmHWM:"):
+            kibibytes = int(line.split()[1])
+            return kibibytes * 1024 // 10**6
+    return 0
 
 
-def floor(rig: Rig) -> dict[str, float]:
-    """On every core, into one plain file for each wheel."""
-    figures: dict[str, float] = {}
-    wheels = sorted((file for file in rig.workspace.lock.files.values() if file.is_wheel), key=lambda it: -it.size)
-    with tempfile.TemporaryDirectory(dir=rig.folder) as folder:
-
-        def write(file: LockedFile) -> int:
-            with open(Path(folder, file.filename), "wb") as out:
-                for entry in wheel_entries(Store.path(file.sha256), file.filename):
-                    out.writelines(entry.read() if entry.read else ())
-                return out.tell()
-
-        with timing(figures, "inflate and write"), ThreadPoolExecutor(os.cpu_count()) as pool:
-            figures["GB written"] = round(sum(pool.map(write, wheels)) / 1e9, 1)
-    return figures
+def _blob_sizes(repository: str) -> dict[str, int]:
+    """Return the size of each distinct layer and config in a repository, by its digest."""
+    registry = Registry(Http(), Reference.parse(repository))
+    sizes = {}
+    for tag in registry.tags():
+        if manifest := registry.manifest(tag):
+            for blob in (manifest.document["config"], *manifest.document["layers"]):
+                sizes[blob["digest"]] = blob["size"]
+    return sizes

@@ -1,0 +1,46 @@
+"""What several benchmarks need: an engine of their own, and the time of envbuild as a whole process."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from envbuild.errors import NEGATIVE
+
+ENVBUILD = (sys.executable, "-m", "envbuild")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimedCommand:
+    """The median time of a command, and what it printed the last time."""
+
+    seconds: float
+    output: str
+
+
+def time_envbuild(arguments: Sequence[str], repeats: int) -> TimedCommand:
+    """Time an envbuild command. It may answer no, but an error ends the benchmark."""
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        process = subprocess.run([*ENVBUILD, *arguments], capture_output=True, text=True)
+        times.append(time.perf_counter() - started)
+        if process.returncode not in (0, NEGATIVE) or "Traceback" in process.stderr:
+            raise SystemExit(f"envbuild {' '.join(arguments)} exited with {process.returncode}:\n{process.stderr}")
+    return TimedCommand(seconds=statistics.median(times), output=process.stdout)
+
+
+@contextlib.contextmanager
+def engine_with_registry_image() -> Iterator[str]:
+    """Start a private engine on which registries can run, and yield its address. This takes root or sudo."""
+    from tests.support.engine import private_engine
+    from tests.support.registry import make_registry_image
+
+    with private_engine() as engine:
+        make_registry_image(engine.client)
+        yield engine.url
