@@ -1,15 +1,18 @@
 """A matrix costs what its distinct bytes cost: in downloads, in the engine, in a registry and on a small disk."""
 
+import io
 import json
 import random
 import shutil
 import signal
+import zipfile
 from pathlib import Path
 
 import pytest
 
 from envbuild.engine import Engine
 from envbuild.images.layers import Layer
+from envbuild.lock.file import read_lock
 from envbuild.net.http import Http
 from envbuild.net.uv import Uv
 from envbuild.util.cache import cache_dir
@@ -32,24 +35,42 @@ def cells_in(engine):
     return {tag.partition(":")[2] for image in engine.client.images.list("envbuild") for tag in image.tags}
 
 
-def test_another_cudnn_costs_that_cudnn(matrix, build, engine, mocks, repo, monkeypatch):
-    monkeypatch.setattr("envbuild.lock.order.OWN_LAYER_FROM", 0)
+@pytest.fixture
+def large_nvidia_wheels(mocks, private, monkeypatch):
+    """The mock index, with a cuBLAS and two cuDNNs that are large enough for layers of their own, like real ones."""
+    private.files.update(mocks.files)
+    for name, version in [("cublas", "12.8.4.1"), ("cudnn", "9.10.2.21"), ("cudnn", "9.13.1.26")]:
+        with zipfile.ZipFile(io.BytesIO(mocks.files[f"nvidia_{name}_cu12-{version}-py3-none-any.whl"])) as wheel:
+            files = {path: wheel.read(path) for path in wheel.namelist() if ".dist-info/" not in path}
+        padding = f"nvidia/{name}/padding.bin"
+        files[padding] = random.Random(version).randbytes(9_000_000)
+        private.add(f"nvidia-{name}-cu12", version, files, stored=[padding])
+    monkeypatch.setenv("UV_INDEX", private.simple)
+    return private
+
+
+def test_another_cudnn_costs_that_cudnn(matrix, build, engine, large_nvidia_wheels, repo, monkeypatch):
+    index = large_nvidia_wheels
     engine.remove_cells()
     build("--no-smoke", "--stage", repo)
-    (name,), before, sent, plain = (it for it in mocks.files if "9.13.1" in it), blobs(repo), [], Layer.plain
-    (cache_dir() / "files" / mocks.sha256(name)).unlink(missing_ok=True)
+    layers = read_lock(Path("envbuild.lock")).cells[CELL("9.10.2")].layers
+    assert any(len(layer) > 1 for layer in layers)  # the small wheels share one
+    (name,), before, sent, plain = (it for it in index.files if "9.13.1" in it), blobs(repo), [], Layer.plain
+    (cache_dir() / "files" / index.sha256(name)).unlink(missing_ok=True)
     monkeypatch.setattr(Layer, "plain", lambda layer: (sent.append(layer), plain(layer))[1])
     matrix(cudnn='["auto", "9.13"]')
     plan = build("--no-smoke", "--dry-run").json["dry_run"]
-    assert plan["download_bytes"] == len(mocks.files[name])
+    assert plan["download_bytes"] == len(index.files[name])
     assert {it["id"]: it["build"] for it in plan["cells"]} == {CELL("9.10.2"): False, CELL("9.13.1"): True}
     build("--no-smoke", "--stage", repo, "--only", CELL("9.13.1"))
     said = Said(0, Path(".envbuild/results.json").read_text(), "")
     assert set(said.statuses.values()) == {"planned"} and all(cell["staged"] for cell in said.cells.values())
     new = [size for digest, size in blobs(repo).items() if digest not in before]
-    assert len(new) == 2 and sum(new) < 100_000  # cuDNN, and the loader's cache
+    assert len(new) == 2  # cuDNN, and the loader's cache
+    assert sum(new) == pytest.approx(len(index.files[name]), abs=100_000)
     wheels = [filename for layer in sent for _, filename in layer.wheels]
-    assert wheels.count(name) == 1 and not any("cublas" in it or "runtime" in it for it in wheels)
+    # An engine takes again whatever lies above the new layer. That is the small wheels, and no large one.
+    assert [wheel for wheel in wheels if "cudnn" in wheel or "cublas" in wheel] == [name]
 
 
 def test_a_dry_run_changes_nothing_and_foretells_the_run(envbuild, matrix, build, engine, mocks):

@@ -51,6 +51,23 @@ class Trial:
             if path.name.partition(".")[0] not in kept:
                 path.unlink()
 
+    def killed_after(self, share):
+        """Kill a run once that share of its time has passed. One that finishes first is no trial, so it is repeated."""
+        seconds, repo = UNHURT["seconds"], self.arguments[-1]
+        for attempt in range(4):
+            began, process = time.monotonic(), self.begin()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.popen.wait(seconds * share)
+            process.popen.kill()
+            seconds = 0.9 * (time.monotonic() - began)
+            hurt = process.end(-signal.SIGKILL, 1)
+            if hurt.code == -signal.SIGKILL and not hurt.out:
+                return hurt
+            self.judge(hurt)
+            self.forget()
+            self.arguments[-1] = f"{repo}-{attempt}"  # an empty one, so that there is something to push
+        pytest.fail("every run finished before the kill")
+
     def recovers(self, hurt):
         finished = {cell["id"]: cell["runs"][0] for cell in stored() if cell["status"] in ("verified", "failed")}
         assert {name: run["status"] for name, run in finished.items()}.items() <= STATUSES.items(), hurt
@@ -86,11 +103,7 @@ def trial(matrix, start, engine, repo):
 @pytest.mark.parametrize("moment", [13, *heavy(*range(13), *range(14, 20))])
 def test_kill_9_at_a_random_moment(trial, moment):
     """One in each twentieth of the run. Only envbuild itself is killed."""
-    process = trial.begin()
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.popen.wait(UNHURT["seconds"] * (moment + random.Random(moment).random()) / 20)
-    process.popen.kill()
-    trial.recovers(process.end(-signal.SIGKILL, 1))
+    trial.recovers(trial.killed_after((moment + random.Random(moment).random()) / 20))
 
 
 @pytest.mark.parametrize("step", ["test", *heavy("lock", "download", "build the base", "load", "finish", "push")])

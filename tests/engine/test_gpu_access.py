@@ -1,6 +1,7 @@
 import shutil
 from pathlib import Path
 
+import docker
 import pytest
 
 from envbuild.suite import nvidia_smi
@@ -37,13 +38,27 @@ def test_a_gpu_run_names_its_hardware_and_is_repeated_for_a_new_driver(build, en
         assert "\ntest " in build(device="gpu").err
 
 
-def test_a_device_request_is_used_where_there_is_no_runtime(envbuild, matrix, monkeypatch):
+def test_a_device_request_is_used_where_there_is_no_runtime(envbuild, build, monkeypatch):
+    started = []  # each container, as the engine describes it
+    start = docker.APIClient.start
+
+    def inspect_and_start(api, container):
+        started.append(api.inspect_container(container))
+        start(api, container)
+
     with private_engine("request") as engine:
         monkeypatch.setenv("DOCKER_HOST", engine.url)
         assert "through a device request" in envbuild("doctor", code=None).text
         assert asked(engine) == {"all"}
-        envbuild("matrix", "--build", "--gpus", "1", "--locked", code=1)
-        assert asked(engine) == {"1"}
+        monkeypatch.setattr(docker.APIClient, "start", inspect_and_start)
+        said = build("--gpus", "1", device="auto", code=1)
+        hook_calls = engine.requests()
+
+    assert said.failures["gpu-visible"].startswith("No GPU is visible")  # the stand-in for NVIDIA's hook supplies none
+    (suite,) = (container for container in started if any("smoke" in argument for argument in container["Args"]))
+    assert [request["DeviceIDs"] for request in suite["HostConfig"]["DeviceRequests"] or ()] == [["1"]]
+    with_request = [container for container in started if container["HostConfig"]["DeviceRequests"]]
+    assert [call["NVIDIA_VISIBLE_DEVICES"] for call in hook_calls] == ["1"] * len(with_request)
 
 
 def test_an_engine_with_no_gpu_stops_a_gpu_run_before_any_download(envbuild, build, monkeypatch):

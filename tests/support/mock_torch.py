@@ -48,6 +48,9 @@ def driver(root):
 def suite(folder, site="Path(np.__file__).parents[1]"):
     """Copy the smoke suite, with NumPy behind its torch adapter. Returns that adapter's file."""
     shutil.copytree(SOURCE, folder, ignore=shutil.ignore_patterns("__pycache__"))
+    # BLAS threads spin while they wait, which makes two runs at once several times slower than one after the other.
+    main = folder / "__main__.py"
+    main.write_text(f"import os; os.environ['OPENBLAS_NUM_THREADS'] = '1'\n{main.read_text()}")
     text = (Path(mock_cuda.__file__).with_name("numpy_adapter.py")).read_text()
     beside = 'Path(__file__).parents[2] / "site"'
     assert beside in text
