@@ -20,7 +20,7 @@ from packaging.version import Version
 from envbuild.catalog import Catalog, frameworks
 from envbuild.catalog.nvidia import component_of
 from envbuild.lock.conflicts import RejectedError
-from envbuild.lock.downloads.cache import Store
+from envbuild.lock.downloads.cache import DownloadCache
 from envbuild.lock.wheels import WheelResolver
 from envbuild.net.http import Http
 from envbuild.net.uv import UnsatisfiableError, Uv, WheelQuestion
@@ -101,7 +101,7 @@ def main() -> int:
     catalog = Catalog()
     http = Http()
     uv = Uv(http, Path.cwd())
-    resolver = WheelResolver(catalog, uv, Store(http), Context(pypi_only=True))
+    resolver = WheelResolver(catalog, uv, DownloadCache(http), Context(pypi_only=True))
     cells = sample(catalog, options.cells, options.seed)
 
     disagreements = 0

@@ -18,7 +18,7 @@ import uv
 from benchmarks.build.rig import Figures, Rig, call, timing
 from envbuild.catalog.nvidia import component_of
 from envbuild.engine import Engine
-from envbuild.lock.downloads.cache import Store
+from envbuild.lock.downloads.cache import DownloadCache
 from envbuild.lock.file import LockedFile
 from envbuild.solver.model import Cell
 from tests.support.tools import install_tools
@@ -107,7 +107,7 @@ def _serving_files(rig: Rig) -> Iterator[str]:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     for file in rig.files:
-        (folder / file.filename).symlink_to(Store.path(file.sha256))
+        (folder / file.filename).symlink_to(DownloadCache.path(file.sha256))
     command = [sys.executable, "-um", "http.server", "--bind", "127.0.0.1", "--directory", str(folder), "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
         assert server.stdout

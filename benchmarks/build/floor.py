@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.build.rig import Figures, Rig, timing
 from envbuild.images.wheel import wheel_entries
-from envbuild.lock.downloads.cache import Store
+from envbuild.lock.downloads.cache import DownloadCache
 from envbuild.lock.file import LockedFile
 
 
@@ -30,7 +30,7 @@ def measure(rig: Rig) -> Figures:
 def _inflate(folder: Path, wheel: LockedFile) -> int:
     """Write all that a wheel holds into one plain file, and return that file's size."""
     with (folder / wheel.filename).open("wb") as out:
-        for entry in wheel_entries(Store.path(wheel.sha256), wheel.filename):
+        for entry in wheel_entries(DownloadCache.path(wheel.sha256), wheel.filename):
             if entry.read:
                 out.writelines(entry.read())
         return out.tell()

@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks.support import ENVBUILD
 from envbuild import api
 from envbuild.config.project import load_project
-from envbuild.lock.downloads.cache import Store
+from envbuild.lock.downloads.cache import DownloadCache
 from envbuild.lock.downloads.fetcher import Fetcher
 from envbuild.lock.file import Lock, LockedFile, python_of
 from envbuild.net.http import Http
@@ -71,7 +71,7 @@ def prepare_rig(matrix_file: Path, folder: Path, engine_url: str) -> Rig:
 def _download(rig: Rig) -> None:
     """Put the cells' files into the cache. The API would do that only as part of building them."""
     http = Http()
-    with contextlib.closing(Fetcher(Store(http), Uv(http, rig.folder), Progress())) as fetcher:
+    with contextlib.closing(Fetcher(DownloadCache(http), Uv(http, rig.folder), Progress())) as fetcher:
         for cell in rig.cells:
             files = rig.lock.files_of(cell.id)
             fetcher.request(files, cell.chosen, python_of(files), glibc_of(cell))

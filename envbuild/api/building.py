@@ -30,7 +30,7 @@ from envbuild.pipeline.selection import Selection, lock_selection, select
 from envbuild.results.cell import CellResult, StoredTarget
 from envbuild.results.file import results_document
 from envbuild.results.run import exit_code_of
-from envbuild.results.shards import MOST, Shard
+from envbuild.results.shards import MOST_CI_JOBS, Shard
 
 if TYPE_CHECKING:
     from envbuild.pipeline.build_plan import Forecast
@@ -137,7 +137,7 @@ def matrix(
     check_choice("level", level)
     check_choice("format", format, ("grid", "github"))
     check_count("jobs", jobs)
-    check_count("shards", shards, MOST)
+    check_count("shards", shards, MOST_CI_JOBS)
     does_main_job = build or bool(from_)
     build_flags = {
         "--device": device != "auto",
@@ -228,7 +228,7 @@ def _ci_jobs(selection: Selection, count: int | None) -> list[CiJob]:
     """Cut the cells into at most `count` shards, and return a CI job for each. By default each cell gets its own."""
     if not selection.has_work:
         raise EnvbuildError("there is nothing to build", "every cell is rejected", "`envbuild matrix` says why")
-    parts = selection.parts(count or MOST, none_empty=True)
+    parts = selection.parts(count or MOST_CI_JOBS, none_empty=True)
     allowed = {cell.id for cell in selection.allowed}
     jobs = []
     for number, part in enumerate(parts, 1):

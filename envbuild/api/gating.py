@@ -138,7 +138,7 @@ def gate(
         project = project or load_project(Path(file))
         files = {results_file: read_results(results_file) for results_file in paths(results)}
         gathered = [] if part else shards_in(files.values())
-        before = Baseline(_baseline_names(baseline), project.state / "results.json", level, services.http(), key)
+        before = Baseline(_baseline_names(baseline), project.state_folder / "results.json", level, services.http(), key)
         targets = _targets(project, texts(target))
         if not gathered and runner == "docker":
             _require_device(options, services, certifying=level == "certified" and not cells_in(files.values()))
@@ -166,7 +166,7 @@ def gate(
             shards=gathered,
         )
         replaces_baseline = path.resolve() in {baseline_file.resolve() for baseline_file in before.files}
-        return _stored(result, kept_baseline=before.rows if replaces_baseline else ())
+        return _stored(result, kept_baseline=before.results if replaces_baseline else ())
 
 
 def withdraw_last_verdict(file: PathLike, shard: str | None) -> None:

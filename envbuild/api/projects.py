@@ -142,7 +142,7 @@ def render(
 
     with working_in(session) as services:
         selection = _locked_selection(file, only, ignore_rule, locked, services)
-        folder = Path(output or selection.project.state / "dockerfiles")
+        folder = Path(output or selection.project.state_folder / "dockerfiles")
         return FilesResult(write_rendered(selection.allowed, selection.lock, folder))
 
 
@@ -176,7 +176,7 @@ def export(
         selection = _locked_selection(file, only, ignore_rule, locked, services)
         project = selection.project
         cells = selection.allowed
-        folder = Path(output or project.state / "export")
+        folder = Path(output or project.state_folder / "export")
         if format == "dockerfile":
             files = exported_files.write_standalone(cells, selection.lock, folder, services.progress)
         elif format == "pylock":

@@ -45,7 +45,7 @@ class PullResult:
     def gpu_tested(self) -> bool:
         """Whether the chosen image passed on this very GPU model."""
         gpu = self.target.gpu if self.target else None
-        passes = self.image.row.passes(self.image.level)
+        passes = self.image.result.passes(self.image.level)
         return gpu is not None and any(is_model(run, gpu.name) for run in passes if run.gpu)
 
     def json(self) -> dict[str, Any]:
@@ -130,7 +130,7 @@ def _download(image: Published, services: Services) -> str:
     from envbuild.runners.docker_gpus import choose_device
 
     engine = services.engine()
-    with services.progress.step(f"pull {image.row.id}"):
+    with services.progress.step(f"pull {image.result.id}"):
         engine.pull(image.reference)
     engine.tag(engine.existing(image.reference).id, f"{image.repository}:{image.tag}")
     with contextlib.suppress(MachineError):
@@ -140,7 +140,7 @@ def _download(image: Published, services: Services) -> str:
 
 def _run_line(image: Published, gpu_flags: str) -> str:
     """Return a `docker run` command for an image. One that has no CUDA is given no GPU."""
-    flags = gpu_flags if image.row.cuda else ""
+    flags = gpu_flags if image.result.cuda else ""
     return f'docker run --rm -it {flags}--user "$(id -u):$(id -g)" --shm-size 8g -v "$PWD:/workspace" {image.reference}'
 
 

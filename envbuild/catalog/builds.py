@@ -129,7 +129,7 @@ def recipe_build(framework: Framework, release: Release, pythons: Sequence[Ver],
         ranges=True,
         jit=True,
         sources={"metadata": framework.recipe.path.name},
-        limits=release,
+        recipe_release=release,
     )
 
 

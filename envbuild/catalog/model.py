@@ -149,7 +149,7 @@ class Build:
     highest: Ver | None = None
     weak: frozenset[str] = frozenset()  # the facts that are weakly sourced
     sources: Mapping[str, str] = field(default_factory=dict)  # fact -> where it comes from
-    limits: Release | None = None  # the recipe's release, if the framework is a recipe
+    recipe_release: Release | None = None  # the recipe's release, if the framework is a recipe
     assumed: bool = False  # the GPUs that it serves are taken from another release
 
     @property
@@ -177,7 +177,7 @@ class Build:
     @property
     def label(self) -> str:
         """Return the build as messages name it, such as "torch 2.8.0 for CUDA 12.8"."""
-        if self.limits:
+        if self.recipe_release:
             return str(self)
         cuda = self.cuda[0] if self.ranges else dotted(self.cuda)
         return f"{self} for CUDA {cuda}"

@@ -65,7 +65,7 @@ def _places(published: Published) -> str:
     """Return the hardware that an image has passed on, in words."""
     from envbuild.report import where
 
-    return "; ".join(dict.fromkeys(map(where, published.row.passes(published.level))))
+    return "; ".join(dict.fromkeys(map(where, published.result.passes(published.level))))
 
 
 def _show(published: Published) -> None:
@@ -73,9 +73,9 @@ def _show(published: Published) -> None:
     say(f"{published.repository}:{published.tag}", f"{published.level}: ", "green")
     say(published.manifest.digest, "     digest: ")
     say(_places(published), "  passed on: ")
-    if untested := published.row.untested(published.level):
+    if untested := published.result.untested(published.level):
         say("; ".join(untested), " not yet on: ")
-    passes = published.row.passes(published.level)
+    passes = published.result.passes(published.level)
     if stand_ins := dict.fromkeys(name for run in passes for name in run.stand_ins):
         say(", ".join(stand_ins), "  stand-ins: ")
     say(_SIGNATURES[published.signature], "  signature: ")

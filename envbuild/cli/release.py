@@ -48,7 +48,7 @@ def _show_outcome(outcome: PublishOutcome) -> None:
     """Print why an image was refused, or else its tags, and any moving tags that were not moved to it."""
     if outcome.published is None:
         assert outcome.refusal
-        say(f"{outcome.row.id}: {outcome.refusal}", "refused ", "red")
+        say(f"{outcome.result.id}: {outcome.refusal}", "refused ", "red")
         if outcome.refusal.hint:
             say(outcome.refusal.hint, "  try: ")
     else:

@@ -53,7 +53,7 @@ class Project:
     gate: GateSettings
     cluster: ClusterSettings
     name: str | None = None
-    scratch: str = ""  # names a trial that keeps a lock and results of its own
+    trial_name: str = ""  # names a trial that keeps a lock and results of its own
 
     @property
     def image_name(self) -> str:
@@ -68,16 +68,16 @@ class Project:
     @property
     def lock_path(self) -> Path:
         """The path of the lock. Each matrix file in a folder has its own, so that none drops another's cells."""
-        if self.scratch:
-            return self.state / "envbuild.lock"
+        if self.trial_name:
+            return self.state_folder / "envbuild.lock"
         if self.path.name == _USUAL_FILE_NAME:
             return self.path.with_name("envbuild.lock")
         return self.path.with_name(f"envbuild.{self.path.stem}.lock")
 
     @property
-    def state(self) -> Path:
+    def state_folder(self) -> Path:
         """The folder of this project's results and logs."""
-        return state_folder(self.path) / self.scratch
+        return state_folder(self.path) / self.trial_name
 
     def solver(self) -> Solver:
         """Return a new solver that knows this project's targets, rules and image settings."""

@@ -33,9 +33,9 @@ class SuiteSettings:
     checks: tuple[UserCheck, ...] = ()
     folder: Path = Path()  # where the checks' files are
     # This maps the id of a gate's or a bisect's cell to the cells of the matrix that it varies.
-    stands_for: Mapping[str, Sequence[Cell]] = field(default_factory=dict)
+    varied_cells: Mapping[str, Sequence[Cell]] = field(default_factory=dict)
 
     def checks_of(self, cell: Cell) -> tuple[UserCheck, ...]:
         """Return the checks that match a cell. A gate's or a bisect's cell also gets those of the cell it varies."""
-        cells = [cell, *self.stands_for.get(cell.id, ())]
+        cells = [cell, *self.varied_cells.get(cell.id, ())]
         return tuple(check for check in self.checks if any(map(check.when.takes_cell, cells)))

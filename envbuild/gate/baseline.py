@@ -29,7 +29,7 @@ class Baseline:
         if not names and usual.exists():
             self.files = [usual]
         stored = [read_results(path) for path in self.files]
-        self.rows = merge(result for file in stored for result in (*file.baseline, *file.cells))
+        self.results = merge(result for file in stored for result in (*file.baseline, *file.cells))
         self.level = level
         self.gaps = gaps_in(stored) if names else []
 
@@ -44,12 +44,12 @@ class Baseline:
             agrees = all(getattr(other, axis) == getattr(origin, axis) for axis in axes)
             return agrees and other.id != candidate_id and extras_of(other.id) == extras_of(origin.id)
 
-        results = [result for result in self.rows if is_comparable(result) and result.status not in _NO_EVIDENCE]
+        results = [result for result in self.results if is_comparable(result) and result.status not in _NO_EVIDENCE]
         for repository in self.repositories:
             comparable_tags = filter(is_comparable, repository.listing(self.level))
             origin_first = sorted(comparable_tags, key=lambda parsed: parsed.id != origin.id)
             if published := next(repository.valid(origin_first, self.level, {}), None):
-                results.append(published.row)
+                results.append(published.result)
         return max(merge(results), key=lambda result: (result.id == origin.id, result.order), default=None)
 
 

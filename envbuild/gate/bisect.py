@@ -187,9 +187,9 @@ class Bisection:
         # Earlier trials stay in the matrix, so that this one shares their layers and their other packages.
         matrix = Matrix(axes_for(request), (), tuple(self._earlier_trials))
         self._earlier_trials.append(axes_for(request))
-        project = replace(project, matrix=matrix, context=context, scratch="bisect")
+        project = replace(project, matrix=matrix, context=context, trial_name="bisect")
         cell_id = project.solver().solve(request).id
-        project = replace(project, suite=replace(project.suite, stands_for={cell_id: [self.cell]}))
+        project = replace(project, suite=replace(project.suite, varied_cells={cell_id: [self.cell]}))
         return select(project, [cell_id], lock=self._lock)
 
     def _put_in(self, release: str) -> tuple[Request, Context]:

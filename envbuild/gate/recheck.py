@@ -50,7 +50,7 @@ def recheck(
         if finding.measured:  # a fall in accuracy or speed has to show twice
             finding, result = _test_and_judge(published, request, rules, services)
         if result.runs:
-            findings.append(_unless_checks_are_missing(finding, published.row, result.runs[0]))
+            findings.append(_unless_checks_are_missing(finding, published.result, result.runs[0]))
             results.append(result.model_copy(update={"staged": published.reference}))
         else:
             findings.append(replace(finding, verdict="not-yet-supported", detail="it is not for this host's GPU"))
@@ -65,8 +65,8 @@ def _test_and_judge(
 ) -> tuple[GateFinding, CellResult]:
     """Test an image once. Return the finding, and a result with that run alone, or with none if it can't run."""
     run = _test_image(published, request, services)
-    result = published.row.model_copy(update={"runs": (run,) if run else ()})
-    return rules.judge(result, published.row, None), result
+    result = published.result.model_copy(update={"runs": (run,) if run else ()})
+    return rules.judge(result, published.result, None), result
 
 
 def _test_image(published: Published, request: SmokeRequest, services: Services) -> Run | None:
@@ -74,7 +74,7 @@ def _test_image(published: Published, request: SmokeRequest, services: Services)
 
     The solver's rules about the driver are not consulted: the run shows whether the driver will do.
     """
-    certified = published.row
+    certified = published.result
     engine = services.engine()
     device = choose_device(engine, request.device, request.gpus)
     capabilities = {target.capability for target in certified.targets if target.served and target.capability}

@@ -93,7 +93,7 @@ class Gate:
         for pair in pairs:
             origins.setdefault(pair.cell.id, []).append(pair.origin)
         project = self.selection.project
-        project = replace(project, suite=replace(project.suite, stands_for=origins))
+        project = replace(project, suite=replace(project.suite, varied_cells=origins))
         self.selection = replace(self.selection, project=project)
         return pairs
 
@@ -130,7 +130,7 @@ class Gate:
         shard = self.stored_shard
         includes = (*project.matrix.includes, *(axes_for(pair.cell.request) for pair in pairs))
         scratch = f"gate/{shard.index}-of-{shard.count}" if shard else "gate"
-        return replace(project, matrix=replace(project.matrix, includes=includes), scratch=scratch)
+        return replace(project, matrix=replace(project.matrix, includes=includes), trial_name=scratch)
 
     def _with_other_hosts(self, result: CellResult) -> CellResult:
         """Add other hosts' runs. A pass of theirs counts only for the same locked files, held to the same suite."""

@@ -15,7 +15,7 @@ from envbuild.images.builder import layer_chain_of
 from envbuild.images.layers import Layer
 from envbuild.images.loader import Loader
 from envbuild.images.sharing import LARGE_LOAD, LOADS_AT_ONCE, LayerChain, prefixes, real_layers, sharing_order
-from envbuild.lock.downloads.cache import Store
+from envbuild.lock.downloads.cache import DownloadCache
 from envbuild.lock.file import Lock
 from envbuild.solver.model import Cell
 from envbuild.util.cache import cache_dir
@@ -58,9 +58,11 @@ class Estimator:
         self._lock = lock
         self._jobs = jobs
         self._uses_containerd = loader is not None and loader.engine.uses_containerd
-        self.stacks = {cell.id: layer_chain_of(cell, lock) for cell in cells}  # each cell's chain of layers
+        self.chains = {cell.id: layer_chain_of(cell, lock) for cell in cells}  # each cell's chain of layers
         files = {file for cell in cells for file in lock.files_of(cell.id)}
-        self.absent = {file for file in files if not Store.path(file.sha256).exists()}  # what has to be downloaded
+        self.absent = {
+            file for file in files if not DownloadCache.path(file.sha256).exists()
+        }  # what has to be downloaded
         self._loaded_chains: set[LayerChain] = set()
         if loader:
             for cell in cells:
@@ -71,7 +73,7 @@ class Estimator:
         base = find_blueprint(base_key(cell.chosen.image, self._lock))
         if base is None:
             return []
-        chain = self.stacks[cell.id]
+        chain = self.chains[cell.id]
         height_above_base = loader.height(real_layers(chain, base.layers)) - len(base.layers)
         if height_above_base < 0:
             return []
@@ -87,7 +89,7 @@ class Estimator:
         for cell in cells:
             new_files = uncounted_files.intersection(self._lock.files_of(cell.id))
             uncounted_files -= new_files
-            chain = self.stacks[cell.id]
+            chain = self.chains[cell.id]
             new_chains = [prefix for prefix in prefixes(chain) if prefix not in counted_chains]
             counted_chains.update(new_chains)
             cell_layers = [prefix[-1] for prefix in new_chains]
@@ -131,7 +133,7 @@ class Estimator:
             return [list(cells)] if cells else []
         cells_by_id = {cell.id: cell for cell in cells}
         batches: list[list[Cell]] = []
-        for cell_id in sharing_order({cell.id: self.stacks[cell.id] for cell in cells}):
+        for cell_id in sharing_order({cell.id: self.chains[cell.id] for cell in cells}):
             cell = cells_by_id[cell_id]
             if batches and self.needs([*batches[-1], cell]).total <= budget:
                 batches[-1].append(cell)

@@ -20,7 +20,7 @@ from isal import igzip
 from envbuild.images import PREFIX
 from envbuild.images.chained import chained
 from envbuild.images.wheel import wheel_entries
-from envbuild.lock.downloads.cache import Store
+from envbuild.lock.downloads.cache import DownloadCache
 from envbuild.util import liveness
 from envbuild.util.cache import cache_dir
 from envbuild.util.files import CHUNK, chunks, read_record, sha256_file, write_record
@@ -105,7 +105,7 @@ class Layer:
             return False
         return digests.gzip_digest == f"sha256:{sha256_file(self.path)}"
 
-    def is_at_hand(self, store: Store) -> bool:
+    def is_at_hand(self, store: DownloadCache) -> bool:
         """Tell whether the cache holds, undamaged, all that the layer is read from."""
         if self.wheels:
             return all(store.has(sha256) for sha256, _filename in self.wheels)
@@ -129,7 +129,7 @@ class Layer:
         """Return the files and folders that installing the layer's wheels would make."""
         entries = []
         for sha256, filename in self.wheels:
-            entries += wheel_entries(Store.path(sha256), filename)
+            entries += wheel_entries(DownloadCache.path(sha256), filename)
         return with_folders(entries, writable=PREFIX)
 
     def _inflate_kept_file(self) -> Iterator[bytes]:

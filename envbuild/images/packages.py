@@ -12,7 +12,7 @@ from typing import NamedTuple
 from envbuild.catalog.platform import AMD64
 from envbuild.images import INCLUDE, PREFIX, SITE_PACKAGES, TOOLCHAIN
 from envbuild.images.layers import LAYOUT, Layer, keep
-from envbuild.lock.downloads.cache import Store
+from envbuild.lock.downloads.cache import DownloadCache
 from envbuild.lock.file import TOOLCHAIN_LAYER, Lock, LockedFile
 from envbuild.util import liveness
 from envbuild.util.files import fingerprint
@@ -70,7 +70,7 @@ def keep_conda(layer: Layer, files: Sequence[LockedFile]) -> None:
     prefix = TOOLCHAIN if is_toolchain else PREFIX
     with tempfile.TemporaryDirectory(dir=liveness.scratch()) as scratch:
         folder = Path(scratch, "env")
-        downloads = {conda_package(file): Store.path(file.sha256) for file in files}
+        downloads = {conda_package(file): DownloadCache.path(file.sha256) for file in files}
         conda.install(downloads, folder, prefix, AMD64)
         entries = folder_entries(folder, prefix.removeprefix("/"))
         keep(layer.key, _in_image_layout(entries, prefix))

@@ -95,7 +95,7 @@ class CondaResolver:
         runtime = next((file for file in files if file.name in _CUDA_RUNTIMES), None)
         if runtime is None or _takes_cuda_from_conda(stack):
             return files
-        if stack.cuda.version and all(build.limits for build in stack.builds):
+        if stack.cuda.version and all(build.recipe_release for build in stack.builds):
             # A recipe's packages need conda's CUDA, so all of it comes from there.
             return self._solve_with_python(cell, [*asked, *conda_cuda(stack)])
         conflict = "takes CUDA from wheels" if stack.cuda.version else "names no CUDA"

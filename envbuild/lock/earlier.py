@@ -28,7 +28,7 @@ class EarlierPins:
 
     def __init__(self, project: Project) -> None:
         self._project = project
-        self._path = project.state / "earlier-pins.json"
+        self._path = project.state_folder / "earlier-pins.json"
         self._locks = self._read()
 
     @property
@@ -83,7 +83,7 @@ class EarlierPins:
 
     def save(self) -> None:
         """Store the pins for the lock that is now on disk."""
-        if self._project.scratch or not self._locks:
+        if self._project.trial_name or not self._locks:
             self._path.unlink(missing_ok=True)
             return
         edits = [earlier.model_dump(exclude_defaults=True) for earlier in self._locks]
@@ -91,7 +91,7 @@ class EarlierPins:
 
     def _read(self) -> list[Lock]:
         """Return the stored pins, if they belong to the lock that is on disk."""
-        if self._project.scratch:  # a trial starts from the matrix's lock each time
+        if self._project.trial_name:  # a trial starts from the matrix's lock each time
             return []
         record = read_record(self._path)
         if record and record["format"] == FORMAT and record["lock"] == self._lock_hash():

@@ -16,7 +16,7 @@ from envbuild.config.project import Project
 from envbuild.errors import MachineError
 from envbuild.lock.conda import CondaEnvironment, CondaResolver
 from envbuild.lock.conflicts import RejectedError
-from envbuild.lock.downloads.cache import Store
+from envbuild.lock.downloads.cache import DownloadCache
 from envbuild.lock.file import (
     PYTHON_LAYER,
     TOOLCHAIN_LAYER,
@@ -65,7 +65,7 @@ class Locker:
         self,
         project: Project,
         old: Lock,
-        store: Store,
+        store: DownloadCache,
         pin_base: Callable[[str], LockedBase],
         progress: Progress,
         update: Collection[str] = (),

@@ -38,7 +38,7 @@ def cell_inputs(cell: Cell, project: Project) -> str:
     lifts_numpy_limit = "numpy-abi" in project.context.ignored
     hashed: list[object] = [cell.id, framework_index, sorted(image.packages), lifts_numpy_limit]
 
-    libraries = [build.libraries for build in stack.builds if build.limits]
+    libraries = [build.libraries for build in stack.builds if build.recipe_release]
     from_conda = [sorted(image.conda), sorted(image.conda_omit), image.devel, image.gcc, needs_nvcc(stack), libraries]
     rewrites = [sorted(image.replacements), sorted(image.exclusions)]
     # An index's address may differ from one machine to the next, and its name doesn't.

@@ -83,7 +83,7 @@ def update_lock(
     )
     if policy.whole or policy.is_update:
         require_locked(resolution.faults)
-    saved = lock if project.scratch else read_lock(project.lock_path)
+    saved = lock if project.trial_name else read_lock(project.lock_path)
     _require_no_lost_pins(project, cells, saved, resolution)
 
     is_worth_saving = not project.lock_path.exists() or _is_any_buildable(project, cells, resolution)

@@ -21,14 +21,14 @@ from envbuild.catalog.nvidia import (
 )
 from envbuild.lock import conflicts
 from envbuild.lock.conflicts import Chosen, ChosenWheel, RejectedError
-from envbuild.lock.downloads.cache import Store
+from envbuild.lock.downloads.cache import DownloadCache
 from envbuild.lock.file import LockedFile
 from envbuild.lock.origins import Origins
 from envbuild.net.uv import UnsatisfiableError, Uv, Wheel, WheelQuestion
 from envbuild.net.wheelinfo import UNREADABLE, WheelInfo
 from envbuild.solver.demands import hashes_by_package
 from envbuild.solver.model import Stack
-from envbuild.solver.pins import Pins, Toolkit, own_toolkit, pins_for
+from envbuild.solver.pins import Pins, Toolkit, pins_for, toolkit_for
 from envbuild.solver.search import Context
 from envbuild.util.pools import thread_pool
 from envbuild.util.versions import Ver
@@ -59,7 +59,12 @@ class WheelResolver:
     """Resolves the wheels of one cell at a time. It may be called from several threads."""
 
     def __init__(
-        self, catalog: Catalog, uv: Uv, store: Store, context: Context, say: Callable[[str], None] = lambda note: None
+        self,
+        catalog: Catalog,
+        uv: Uv,
+        store: DownloadCache,
+        context: Context,
+        say: Callable[[str], None] = lambda note: None,
     ) -> None:
         """`say` gets a note wherever a package doesn't come from the index that was named for it."""
         self.catalog = catalog
@@ -154,7 +159,7 @@ class WheelResolver:
         if conda.cuda:  # its toolkit has no ptxas
             needed = any("cuda-nvcc" in build.framework.components for build in stack.builds)
             return Pins({project_of("cuda-nvcc", stack.cuda.version[0]): ""} if needed else {})
-        toolkit = own_toolkit(self.catalog, stack, needs[stack.build]) or self._new_toolkit(stack, question)
+        toolkit = toolkit_for(self.catalog, stack, needs[stack.build]) or self._new_toolkit(stack, question)
         return pins_for(self.catalog, stack, needs, toolkit)
 
     def resolve_without_cuda(self, stack: Stack, glibc: Ver) -> None:

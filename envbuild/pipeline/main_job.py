@@ -99,7 +99,7 @@ class _MainJob:
         project = selection.project
         self._say_what_is_left_out(selection)
         suffix = selection.shard.suffix if selection.shard else ""
-        results_file = options.results or project.state / f"results{suffix}.json"
+        results_file = options.results or project.state_folder / f"results{suffix}.json"
         read_stored_cells(results_file)  # raises if the file can't be read
         self._staging = self._repository(options.stage or options.source)
         self._publisher = self._open_publisher()
@@ -126,7 +126,7 @@ class _MainJob:
         if not is_dry:
             guard = results_file.with_name(f".{results_file.name}.lock")
             had_to_wait = cleanup.enter_context(process_lock(guard, self._progress, f"writing {results_file}"))
-            if had_to_wait and not project.scratch:  # the other process may have changed the lock
+            if had_to_wait and not project.trial_name:  # the other process may have changed the lock
                 selection = select(project, selection.only, selection.shard)
         policy = LockPolicy(frozen=options.locked, offline=options.offline, save=not is_dry)
         self._selection, _ = lock_selection(selection, policy, services, self._store)
@@ -195,7 +195,7 @@ class _MainJob:
             progress=self._progress,
             repository=options.repository,
             offline=options.offline,
-            claimant=None if project.scratch else Claimant(project.path, project.image_name),
+            claimant=None if project.trial_name else Claimant(project.path, project.image_name),
         )
         steps = CellSteps(
             selection=self._selection,

@@ -113,7 +113,7 @@ class Scheduler:
     def _run_batch(self, plan: BuildPlan, batch: Sequence[Cell], following: Sequence[Cell]) -> None:
         """Build a batch of cells. If another follows, also wait for their tests and pushes, and then drop them."""
         by_id = {cell.id: cell for cell in batch}
-        order = spread_order({cell_id: plan.estimator.stacks[cell_id] for cell_id in by_id})
+        order = spread_order({cell_id: plan.estimator.chains[cell_id] for cell_id in by_id})
         cells = [by_id[cell_id] for cell_id in order]
         for cell in cells:
             self._start_downloads(cell)

@@ -22,7 +22,7 @@ from envbuild.solver.model import Cell, Reason
 from envbuild.solver.search import Solver
 
 if TYPE_CHECKING:
-    from envbuild.lock.downloads.cache import Store
+    from envbuild.lock.downloads.cache import DownloadCache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,7 @@ class Selection:
         if not self.only:
             return self.cells
         cells = [cell for cell in self.cells if self._matches(cell)]
-        if not (self.project.scratch and cells):  # a trial's cells are not named by the user
+        if not (self.project.trial_name and cells):  # a trial's cells are not named by the user
             require_matches(self.only, cells or self.cells)
         return cells
 
@@ -113,13 +113,13 @@ def select(
     lock = lock or read_lock(project.lock_path)
     choices = {**EarlierPins(project).choices, **lock.choices}
     solved = solve_matrix(project.solver(), project.matrix, choices)
-    if not project.scratch:
+    if not project.trial_name:
         refuse_unused_settings(project, solved)
     return Selection(project=project, lock=lock, solved=solved, only=only, shard=shard)
 
 
 def lock_selection(
-    selection: Selection, policy: LockPolicy, services: Services, store: Store | None = None
+    selection: Selection, policy: LockPolicy, services: Services, store: DownloadCache | None = None
 ) -> tuple[Selection, bool]:
     """Return the selection under an up-to-date lock, and whether the lock's file changed.
 

@@ -9,7 +9,7 @@ from envbuild.util.progress import Progress
 
 if TYPE_CHECKING:
     from envbuild.engine import Engine
-    from envbuild.lock.downloads.cache import Store
+    from envbuild.lock.downloads.cache import DownloadCache
     from envbuild.net.http import Http
 
 
@@ -40,11 +40,11 @@ class Services:
                 self._http = Http()
             return self._http.for_one_job()
 
-    def store(self, offline: bool = False) -> Store:
+    def store(self, offline: bool = False) -> DownloadCache:
         """Return the download cache, with an HTTP client of its own."""
-        from envbuild.lock.downloads.cache import Store
+        from envbuild.lock.downloads.cache import DownloadCache
 
-        return Store(self.http(), offline)
+        return DownloadCache(self.http(), offline)
 
     def close(self) -> None:
         """Close the connections. They are opened again if they are needed again."""

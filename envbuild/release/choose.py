@@ -106,8 +106,8 @@ class ImageSearch:
     def fitting(self) -> Iterator[Published]:
         """Yield the matching images that can be trusted and that the machine can run, newest first."""
         for published in self.repository.valid(self._runnable(), self.level, self.refused):
-            if why := self.machine.why_lacks_kernels(published.row):
-                self._unfit[published.row.id] = why
+            if why := self.machine.why_lacks_kernels(published.result):
+                self._unfit[published.result.id] = why
             else:
                 yield published
 

@@ -23,7 +23,7 @@ from envbuild.util.files import canonical_json
 class PublishOutcome:
     """What became of one cell: it was either published or refused."""
 
-    row: CellResult
+    result: CellResult
     published: Published | None = None
     refusal: RefusedError | None = None
     tags: list[str] = field(default_factory=list)  # the moving tags that point to the image
@@ -34,8 +34,8 @@ class PublishOutcome:
         published = self.published
         refusal = "; ".join(filter(None, [str(self.refusal), self.refusal.hint])) if self.refusal else None
         return {
-            "id": self.row.id,
-            "config_digest": self.row.config_digest,
+            "id": self.result.id,
+            "config_digest": self.result.config_digest,
             "reference": published.reference if published else None,
             "tags": [published.tag, *self.tags] if published else [],
             "held": self.held,
@@ -75,7 +75,7 @@ class Publisher:
         self.uploader = uploader
         self.progress = uploader.progress
 
-    def publish(self, rows: Sequence[CellResult], barred: Mapping[str, str]) -> list[PublishOutcome]:
+    def publish(self, results: Sequence[CellResult], barred: Mapping[str, str]) -> list[PublishOutcome]:
         """Publish the image of each result, then move the moving tags, and return what became of each.
 
         A refusal stops one cell. A fault of the machine during the uploads stops them all, before any tag has moved.
@@ -83,9 +83,11 @@ class Publisher:
         """
         if self.cosign:
             self.cosign.check_private_key()
-        failed = {result.id: result for result in rows if result.status == "failed"}
-        outcomes = [self._put_or_refuse(result, failed, barred) for result in rows]
-        newest_first = sorted(outcomes, key=lambda outcome: (outcome.row.order, outcome.row.finished), reverse=True)
+        failed = {result.id: result for result in results if result.status == "failed"}
+        outcomes = [self._put_or_refuse(result, failed, barred) for result in results]
+        newest_first = sorted(
+            outcomes, key=lambda outcome: (outcome.result.order, outcome.result.finished), reverse=True
+        )
         for outcome in newest_first:
             if outcome.published:
                 self._move_tags(outcome, outcome.published)
@@ -118,7 +120,7 @@ class Publisher:
         try:
             self.repository.refuse_if_revoked(published.manifest)
         except RevokedError as refusal:
-            move_tags_back(self.repository, outcome.row)
+            move_tags_back(self.repository, outcome.result)
             outcome.published = None
             outcome.refusal = refusal
             outcome.tags = []
@@ -134,23 +136,23 @@ class Publisher:
             f"this image is still published; withdraw it with `envbuild revoke {self.registry.name}:{tag} --reason ...`"
         )
 
-    def put(self, row: CellResult) -> Published:
+    def put(self, result: CellResult) -> Published:
         """Upload an image under its immutable tag, sign it, and attach its SBOM and certificate.
 
         Moving tags are set later, by `publish`. Raise RefusedError if the evidence falls short or the image is revoked.
         """
-        check_evidence(row, self.level)
-        tag = immutable_tag(row, self.level)
-        existing = self._existing_manifests(row)
+        check_evidence(result, self.level)
+        tag = immutable_tag(result, self.level)
+        existing = self._existing_manifests(result)
         if tag in existing:
             manifest = existing[tag]
         elif existing:  # it is published at the other level, and needs only another tag
             (manifest,) = existing.values()
             self.registry.put_manifest(tag, manifest)
         else:
-            manifest = self._upload(row, tag)
-        body = predicate(row, self.level)
-        attach(self.registry, manifest, SBOM, SBOM, canonical_json(sbom(row)))
+            manifest = self._upload(result, tag)
+        body = predicate(result, self.level)
+        attach(self.registry, manifest, SBOM, SBOM, canonical_json(sbom(result)))
         if self.cosign:
             self.cosign.sign(f"{self.registry.name}@{manifest.digest}", body)
         certificate = canonical_json(statement(self.registry.name, manifest.digest, body))
@@ -185,14 +187,14 @@ class Publisher:
 
     def _move_tags(self, outcome: PublishOutcome, published: Published) -> None:
         """Point each of a cell's moving tags at its image, and record in the outcome those that are held back."""
-        evidence = published.row.model_copy(update={"targets": outcome.row.targets})
-        for tag in moving_tags(outcome.row, self.level):
+        evidence = published.result.model_copy(update={"targets": outcome.result.targets})
+        for tag in moving_tags(outcome.result, self.level):
             holder = None
             with contextlib.suppress(RefusedError):  # a tag with nothing valid behind it is free
                 holder = self.repository.examine(tag, self.level)
             if holder and holder.manifest == published.manifest:
                 outcome.tags.append(tag)
-            elif reason := objection_to_move(holder.row if holder else None, evidence, self.level):
+            elif reason := objection_to_move(holder.result if holder else None, evidence, self.level):
                 outcome.held[tag] = reason
             else:
                 self.registry.put_manifest(tag, published.manifest)

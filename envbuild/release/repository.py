@@ -37,7 +37,7 @@ class Published:
 
     repository: str
     manifest: Manifest
-    row: CellResult
+    result: CellResult
     level: Level
     signature: Signature
 
@@ -48,7 +48,7 @@ class Published:
     @property
     def tag(self) -> str:
         """The image's immutable tag."""
-        return immutable_tag(self.row, self.level)
+        return immutable_tag(self.result, self.level)
 
     def json(self) -> dict[str, Any]:
         """Return the image as the commands' JSON documents have it."""
@@ -57,8 +57,8 @@ class Published:
             "tag": self.tag,
             "level": self.level,
             "signature": self.signature,
-            "config_digest": self.row.config_digest,
-            "cell": self.row.evidence_document(),
+            "config_digest": self.result.config_digest,
+            "cell": self.result.evidence_document(),
         }
 
 
@@ -159,7 +159,7 @@ class Repository:
                     refused[parsed.tag] = refusal
             current = self.registry.manifest(at_level(cell_id, level)) if len(trusted) > 1 else None
             if trusted:
-                yield max(trusted, key=lambda published: (published.manifest == current, published.row.finished))
+                yield max(trusted, key=lambda published: (published.manifest == current, published.result.finished))
 
 
 def evidence_in(documents: Iterable[bytes], image: Manifest) -> CellResult:

@@ -34,7 +34,7 @@ _MOST_MOVES = 5  # of one tag, while its heirs are being revoked too
 class Revoked(NamedTuple):
     """What a revocation did."""
 
-    row: CellResult
+    result: CellResult
     moved: dict[str, str | None]  # each moving tag, and the immutable tag that it now follows, if any
     is_repeat: bool  # the same command had been run before
 
@@ -138,7 +138,7 @@ def _heir(repository: Repository, revoked: CellResult, tag: str, level: Level) -
     others = [parsed for parsed in repository.listing(level) if parsed.tag != immutable_tag(revoked, level)]
     eligible = [parsed for parsed in others if tag in moving_tags(parsed, level)]
     for published in repository.valid(eligible, level, {}):
-        result = published.row
+        result = published.result
         if result.untested(level):
             continue
         if result.order <= revoked.order or not lost_architectures(revoked, result, level):

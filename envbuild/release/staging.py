@@ -1,7 +1,4 @@
-"""Stages images: pushes them to a repository without a certificate, so that the hosts with GPUs can test one build.
-
-Throughout, the parameter `recipe` is the fingerprint of an image's inputs.
-"""
+"""Stages images: pushes them to a repository without a certificate, so that the hosts with GPUs can test one build."""
 
 from __future__ import annotations
 
@@ -15,9 +12,9 @@ from envbuild.release.tags import staged_tag
 from envbuild.release.upload import Uploader
 
 
-def staged_manifest(registry: Registry, cell_id: str, recipe: str) -> Manifest:
+def staged_manifest(registry: Registry, cell_id: str, image_fingerprint: str) -> Manifest:
     """Return the manifest of a cell's staged image. Raise MachineError if none was staged from these inputs."""
-    manifest = registry.manifest(staged_tag(cell_id, recipe))
+    manifest = registry.manifest(staged_tag(cell_id, image_fingerprint))
     if manifest and manifest.config_digest is not None:
         return manifest
     what = f"{registry.name} has no staged image of {cell_id}"
@@ -36,23 +33,23 @@ class Staging:
         self.registry = uploader.registry
         self.progress = uploader.progress
 
-    def find(self, cell_id: str, recipe: str, config_digest: str) -> str | None:
+    def find(self, cell_id: str, image_fingerprint: str, config_digest: str) -> str | None:
         """Return an image's reference by digest if that very image is staged, or else None."""
-        manifest = self.registry.manifest(staged_tag(cell_id, recipe))
+        manifest = self.registry.manifest(staged_tag(cell_id, image_fingerprint))
         if manifest and manifest.config_digest == config_digest:
             return f"{self.registry.name}@{manifest.digest}"
         return None
 
-    def put(self, cell_id: str, recipe: str, config_digest: str, image: str) -> str:
+    def put(self, cell_id: str, image_fingerprint: str, config_digest: str, image: str) -> str:
         """Push an image unless it is staged already, and return its reference. `image` is its name in the engine."""
-        if reference := self.find(cell_id, recipe, config_digest):
+        if reference := self.find(cell_id, image_fingerprint, config_digest):
             return reference
-        manifest = self.uploader.push(cell_id, config_digest, image, staged_tag(cell_id, recipe))
+        manifest = self.uploader.push(cell_id, config_digest, image, staged_tag(cell_id, image_fingerprint))
         return f"{self.registry.name}@{manifest.digest}"
 
-    def get(self, cell_id: str, recipe: str) -> tuple[Built, str]:
+    def get(self, cell_id: str, image_fingerprint: str) -> tuple[Built, str]:
         """Pull a cell's staged image unless the engine has it, and return the image with its reference."""
-        manifest = staged_manifest(self.registry, cell_id, recipe)
+        manifest = staged_manifest(self.registry, cell_id, image_fingerprint)
         assert manifest.config_digest
         reference = f"{self.registry.name}@{manifest.digest}"
         if self.engine.image(reference) is None:

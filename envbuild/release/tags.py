@@ -31,9 +31,9 @@ def at_level(tag: str, level: Level) -> str:
     return tag + _VERIFIED if level == "verified" else tag
 
 
-def immutable_tag(row: CellResult, level: Level) -> str:
+def immutable_tag(result: CellResult, level: Level) -> str:
     """Return the tag that names this one build: the cell's id and the start of the image's config digest."""
-    return at_level(f"{row.id}-{short_digest(row.config_digest or '')}", level)
+    return at_level(f"{result.id}-{short_digest(result.config_digest or '')}", level)
 
 
 def revocation_tag(config_digest: str) -> str:

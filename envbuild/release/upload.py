@@ -8,7 +8,7 @@ from envbuild.engine import Engine
 from envbuild.errors import MachineError
 from envbuild.images.blueprint import Blueprint, find_blueprint
 from envbuild.images.layers import Layer
-from envbuild.lock.downloads.cache import Store
+from envbuild.lock.downloads.cache import DownloadCache
 from envbuild.net.registry import CONFIG, LAYER, MANIFEST, Descriptor, Manifest, Registry
 from envbuild.util.files import canonical_json, human_size
 from envbuild.util.locks import KeyedLock
@@ -21,7 +21,9 @@ _UPLOADS_AT_ONCE = 3
 class Uploader:
     """Pushes images to one repository. Threads may share it, and a layer that their images share is sent once."""
 
-    def __init__(self, registry: Registry, store: Store, progress: Progress, engine: Callable[[], Engine]) -> None:
+    def __init__(
+        self, registry: Registry, store: DownloadCache, progress: Progress, engine: Callable[[], Engine]
+    ) -> None:
         """Prepare to push. `engine` is called only if the cache has lost a part of an image."""
         self.registry = registry
         self.store = store

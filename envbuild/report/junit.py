@@ -26,7 +26,7 @@ class _Case(NamedTuple):
     seconds: float = 0
 
 
-def junit(rows: Sequence[CellResult], gates: Sequence[GateReport] = (), gaps: Sequence[str] = ()) -> str:
+def junit(results: Sequence[CellResult], gates: Sequence[GateReport] = (), gaps: Sequence[str] = ()) -> str:
     """Return the XML document for these results. A red gate is a failure, and each gap in the shards is an error."""
     root = ElementTree.Element("testsuites", name="envbuild")
     if gaps:
@@ -34,7 +34,7 @@ def junit(rows: Sequence[CellResult], gates: Sequence[GateReport] = (), gaps: Se
     for gate in gates:
         verdict = _Case("gate", "failure" if gate.verdict == "red" else None, gate.summary)
         _add_suite(root, gate.verdict, "gate", [verdict])
-    for result in rows:
+    for result in results:
         _add_cell(root, result)
     for attribute in ("tests", "failures", "errors", "skipped"):
         total = sum(int(suite.attrib[attribute]) for suite in root)

@@ -14,15 +14,15 @@ _MARKUP = re.compile(r"[\\`*_\[\]<>|#&~!@:$]")  # characters that can start form
 _LONGEST_TEXT = 1000
 
 
-def markdown(rows: Sequence[CellResult], gates: Sequence[GateReport] = (), gaps: Sequence[str] = ()) -> str:
+def markdown(results: Sequence[CellResult], gates: Sequence[GateReport] = (), gaps: Sequence[str] = ()) -> str:
     """Return the summary of these results, after any gaps in their shards and the verdicts of any gates."""
     lines = []
     if gaps:
         lines += [f"**These results are not whole:** {_escaped('; '.join(gaps))}.", ""]
     for gate in gates:
         lines += _gate_section(gate)
-    if rows or not gates:
-        lines += _results_section(rows)
+    if results or not gates:
+        lines += _results_section(results)
     return "\n".join(lines)
 
 
@@ -47,7 +47,7 @@ def _results_section(results: Sequence[CellResult]) -> list[str]:
     lines = ["## envbuild", "", tally([result.status for result in results]), ""]
     lines += [*_grid_table(Grid.of(results)), ""]
     lines += [_certified_on(results), ""]
-    if mixed_ids := [result.id for result in results if result.images > 1]:
+    if mixed_ids := [result.id for result in results if result.image_count > 1]:
         lines += [f"The runs of {_escaped(', '.join(mixed_ids))} are of different builds, and are published apart.", ""]
     outdated: list[str] = []
     for result in results:

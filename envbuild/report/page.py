@@ -24,17 +24,17 @@ _CURVE_HEIGHT = 60
 
 
 def page(
-    rows: Sequence[CellResult], gates: Sequence[GateReport], repository: str | None, gaps: Sequence[str] = ()
+    results: Sequence[CellResult], gates: Sequence[GateReport], repository: str | None, gaps: Sequence[str] = ()
 ) -> str:
     """Return the page for these results. Given a repository, it shows how to pull each cell's image from there."""
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    statuses = [result.status for result in rows]
+    statuses = [result.status for result in results]
     return templates.get_template("page.html.j2").render(
-        rows=sorted(rows, key=lambda result: _STATUS_ORDER.index(result.status)),
+        results=sorted(results, key=lambda result: _STATUS_ORDER.index(result.status)),
         gates=gates,
         gaps=gaps,
-        grid=Grid.of(rows),
+        grid=Grid.of(results),
         tally=tally(statuses),
         statuses=[status for status in LABELS if status in statuses],
         label=lambda result: label_of(result.status, result.runs),
@@ -53,7 +53,7 @@ def _docker_command(result: CellResult, repository: str | None) -> str | None:
         return None
     if repository and not result.ignored_rules:
         return f"docker pull {repository}:{immutable_tag(result, status)}"
-    if result.images > 1:
+    if result.image_count > 1:
         return None
     if result.staged:
         return f"docker pull {result.staged}"

@@ -225,7 +225,7 @@ class CellResult(Record):
         return deciding_run.config_digest
 
     @property
-    def images(self) -> int:
+    def image_count(self) -> int:
         """The number of different images that the runs tested."""
         return len({run.config_digest for run in self.runs if run.config_digest})
 
@@ -263,14 +263,14 @@ _stored_target = functools.lru_cache(4096)(StoredTarget.of)
 
 
 def merge(
-    rows: Iterable[CellResult], key: Callable[[CellResult], Hashable] = lambda result: result.id
+    results: Iterable[CellResult], key: Callable[[CellResult], Hashable] = lambda result: result.id
 ) -> list[CellResult]:
     """Combine the results that have the same key, which by default is the cell's id.
 
     Runs, targets and ignored rules add up. The rest comes from the result that ran last.
     """
     groups: dict[Hashable, list[CellResult]] = {}
-    for result in rows:
+    for result in results:
         groups.setdefault(key(result), []).append(result)
     return [_merge_group(group) for group in groups.values()]
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from envbuild.results.run import Record
 from envbuild.solver.model import Cell
 
-MOST = 256  # GitHub's limit for the jobs of a matrix
+MOST_CI_JOBS = 256  # GitHub's limit for the jobs of a matrix
 
 
 class Shard(NamedTuple):

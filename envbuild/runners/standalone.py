@@ -15,7 +15,7 @@ from envbuild.config.smoke import SuiteSettings, UserCheck
 from envbuild.engine import Engine, ImageInfo
 from envbuild.errors import InputError, MachineError
 from envbuild.images import PYTHON
-from envbuild.lock.downloads.cache import Store
+from envbuild.lock.downloads.cache import DownloadCache
 from envbuild.results.run import Run, joined
 from envbuild.runners.base import NAMELESS, ImageUnderTest, Placement, Runner, SuiteTest
 from envbuild.runners.discover import FoundPython, find_here, find_in_image
@@ -64,7 +64,9 @@ class StandaloneRun:
     dataset: Dataset
 
 
-def smoke_image(name: str, request: SmokeRequest, engine: Engine, store: Store, progress: Progress) -> StandaloneRun:
+def smoke_image(
+    name: str, request: SmokeRequest, engine: Engine, store: DownloadCache, progress: Progress
+) -> StandaloneRun:
     """Test an image, and pull it first if the engine lacks it."""
     device = choose_device(engine, request.device, request.gpus)
     image = engine.image(name) or _pulled(engine, name, progress)
@@ -147,7 +149,7 @@ def _pulled(engine: Engine, name: str, progress: Progress) -> ImageInfo:
     return engine.existing(name)
 
 
-def smoke_here(request: SmokeRequest, store: Store, progress: Progress) -> StandaloneRun:
+def smoke_here(request: SmokeRequest, store: DownloadCache, progress: Progress) -> StandaloneRun:
     """Test a Python of this machine."""
     device = device_here(request.device, request.gpus)
     on_path = [shutil.which("python"), shutil.which("python3")]
@@ -189,7 +191,7 @@ def _test_each(
     image: ImageUnderTest,
     runner: Runner,
     request: SmokeRequest,
-    store: Store,
+    store: DownloadCache,
     progress: Progress,
     from_path: bool = False,
 ) -> StandaloneRun:

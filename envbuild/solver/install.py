@@ -9,7 +9,7 @@ from envbuild.catalog import Catalog
 from envbuild.catalog.model import Build
 from envbuild.catalog.nvidia import TOOLKIT
 from envbuild.solver.model import Cell, Stack
-from envbuild.solver.pins import Pins, own_toolkit, pins_for
+from envbuild.solver.pins import Pins, pins_for, toolkit_for
 from envbuild.solver.supply import conda_cuda, from_conda
 
 
@@ -47,9 +47,9 @@ def install_for(catalog: Catalog, cell: Cell) -> Install:
     if requirements := _pip_requirements(stack, nvidia.added):
         commands.append(shlex.join(["pip", "install", *requirements, *_index_options(build)]))
 
-    if on_conda and not build.limits:
+    if on_conda and not build.recipe_release:
         notes.append("Put the conda environment's lib folder on the loader's path.")
-    if stack.image.steps or (build.limits and stack.image.env):
+    if stack.image.steps or (build.recipe_release and stack.image.env):
         notes.append("Its recipe also has build steps or variables, which only an image gets.")
     if forced := [project + pin for project, pin in nvidia.forced.items() if project != TOOLKIT]:
         commands.append(shlex.join(["pip", "install", "--no-deps", *forced]))
@@ -62,7 +62,7 @@ def _pins(catalog: Catalog, stack: Stack) -> Pins:
     if not stack.cuda.version:
         return Pins()
     needs = {build: build.needs for build in stack.builds}
-    return pins_for(catalog, stack, needs, own_toolkit(catalog, stack, stack.build.needs))
+    return pins_for(catalog, stack, needs, toolkit_for(catalog, stack, stack.build.needs))
 
 
 def _nvidia_wheels(cell: Cell, pins: Pins) -> _NvidiaWheels:

@@ -67,8 +67,8 @@ class AxisCandidates:
             if fitting:
                 builds += fitting
             else:
-                assert release[0].limits
-                builds.append(self.catalog.recipe_build(spec.framework, release[0].limits, (*cuda, 0)[:2]))
+                assert release[0].recipe_release
+                builds.append(self.catalog.recipe_build(spec.framework, release[0].recipe_release, (*cuda, 0)[:2]))
         return builds
 
     def _partners(self, spec: FrameworkSpec, cuda: Ver) -> list[Build]:
@@ -107,7 +107,7 @@ class AxisCandidates:
             return [NO_CUDA]
         if _names_minor(typed):
             return [self.catalog.cuda(typed)]
-        if build.limits:
+        if build.recipe_release:
             return [self.catalog.cuda(build.cuda)]
         major = (typed or build.cuda)[0]
         minors = [minor for minor in self.catalog.cuda_minors if minor[0] == major]
@@ -127,7 +127,7 @@ class AxisCandidates:
         """List the cuDNNs to try with a build, starting with its default. None stands for no cuDNN."""
         if not build.framework.uses_cudnn:
             return [None]
-        if build.limits and not _names_minor(typed):
+        if build.recipe_release and not _names_minor(typed):
             return self._recipe_cudnns(build, cuda_major, typed)
         wanted = build.default_cudnn or build.cudnn
         default = self.catalog.find_cudnn(wanted, cuda_major) if wanted else None
@@ -155,9 +155,9 @@ class AxisCandidates:
 
         Within a minor the newest that can be installed wins, and failing that the newest.
         """
-        assert build.limits and build.limits.cudnn
+        assert build.recipe_release and build.recipe_release.cudnn
         named = [version for version in self.catalog.cudnn_releases if starts_with(version, typed)]
-        allowed = [self.catalog.cudnn(version) for version in named if version in build.limits.cudnn]
+        allowed = [self.catalog.cudnn(version) for version in named if version in build.recipe_release.cudnn]
         allowed.sort(key=lambda cudnn: (cuda_major in cudnn.wheels or cudnn.on_conda, cudnn.version))
         best_by_minor = {cudnn.version[:2]: cudnn for cudnn in allowed}
         newest_first = sorted(best_by_minor.values(), key=lambda cudnn: cudnn.version, reverse=True)

@@ -48,7 +48,7 @@ class SettingsByStack:
     def of(self, parts: Parts, axes: AxisValues, partner: Build | None) -> ImageSettings:
         """Return the image settings of one stack."""
         build, cuda, cudnn, python = parts
-        needs_versions = self._has_placeholders or axes or partner or build.limits
+        needs_versions = self._has_placeholders or axes or partner or build.recipe_release
         if not (needs_versions or self._overrides):
             return self._plain
         matches = [
@@ -87,8 +87,8 @@ class SettingsByStack:
 
         in_order = []
         for recipe_build in (build, partner):
-            if recipe_build and recipe_build.limits:
-                in_order += [fill(settings, recipe_build) for settings in recipe_build.limits.settings]
+            if recipe_build and recipe_build.recipe_release:
+                in_order += [fill(settings, recipe_build) for settings in recipe_build.recipe_release.settings]
         in_order.append(fill(self._matrix_settings, build))
         for override, matched in zip(self._overrides, matches, strict=True):
             if matched:

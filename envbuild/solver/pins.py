@@ -40,7 +40,7 @@ class Pins:
     overrides: dict[str, str] = field(default_factory=dict)  # to put in place of the framework's own pins
 
 
-def own_toolkit(catalog: Catalog, stack: Stack, needs: Mapping[str, Need]) -> Toolkit | None:
+def toolkit_for(catalog: Catalog, stack: Stack, needs: Mapping[str, Need]) -> Toolkit | None:
     """Return the update of the cell's CUDA that the framework itself pins, and otherwise that CUDA's usual one."""
     pinned = {component: lower_bound(need.specifier) for component, need in needs.items() if is_exact(need.specifier)}
     identifying = [component for component in _IDENTIFYING_COMPONENTS if component in pinned]

@@ -27,36 +27,38 @@ def _outside(build: Build, title: str, limit: Limit | None, version: Ver) -> Pro
 @rule("recipe-cuda", "cuda")
 def recipe_cuda(_: Catalog, build: Build, cuda: Cuda) -> Problem | None:
     """A recipe's release allows this CUDA."""
-    return _outside(build, "CUDA", build.limits.cuda, cuda.version) if build.limits else None
+    return _outside(build, "CUDA", build.recipe_release.cuda, cuda.version) if build.recipe_release else None
 
 
 @rule("recipe-cudnn", "cudnn")
 def recipe_cudnn(_: Catalog, build: Build, cudnn: Cudnn | None) -> Problem | None:
     """A recipe's release allows this cuDNN."""
-    return _outside(build, "cuDNN", build.limits.cudnn, cudnn.version) if build.limits and cudnn else None
+    return (
+        _outside(build, "cuDNN", build.recipe_release.cudnn, cudnn.version) if build.recipe_release and cudnn else None
+    )
 
 
 @rule("recipe-python", "python")
 def recipe_python(_: Catalog, build: Build, python: Ver) -> Problem | None:
     """A recipe's release allows this Python."""
-    return _outside(build, "Python", build.limits.python, python) if build.limits else None
+    return _outside(build, "Python", build.recipe_release.python, python) if build.recipe_release else None
 
 
 @rule("recipe-gpu", "gpu")
 def recipe_gpu(_: Catalog, build: Build, target: Target) -> Problem | None:
     """A recipe's release allows this GPU."""
-    if not (build.limits and target.gpu):
+    if not (build.recipe_release and target.gpu):
         return None
-    problem = _outside(build, "compute capability", build.limits.gpu, target.gpu.capability)
+    problem = _outside(build, "compute capability", build.recipe_release.gpu, target.gpu.capability)
     return problem._replace(level=rejection_level(target.gpu.weak)) if problem else None
 
 
 @rule("recipe-axis", "framework")
 def recipe_axis(_: Catalog, build: Build, python: Ver, image: ImageSettings) -> Problem | None:
     """The cell has each extra axis that a recipe's release names, with a value that it allows."""
-    if build.limits is None:
+    if build.recipe_release is None:
         return None
-    for name, conditions in build.limits.axes.items():
+    for name, conditions in build.recipe_release.axes.items():
         value = image.axis_values.get(name)
         if not any(condition.takes(value) for condition in conditions):
             wanted = " or ".join(condition.text for condition in conditions)

@@ -47,7 +47,7 @@ def framework_release(_: Catalog, build: Build) -> Problem | None:
 @rule("framework-python", "python")
 def framework_python(_: Catalog, build: Build, python: Ver) -> Problem | None:
     """The release has a wheel for this Python."""
-    if python[:2] in build.pythons or not build.known or build.limits:
+    if python[:2] in build.pythons or not build.known or build.recipe_release:
         return None
     span = f"{dotted(build.pythons[0])} to {dotted(build.pythons[-1])}"
     return Problem(f"{build} has wheels for Python {span}, not {dotted(python[:2])}", build.source("pythons"))

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from envbuild.errors import InputError, MachineError
-from envbuild.lock.downloads.cache import Store
+from envbuild.lock.downloads.cache import DownloadCache
 from envbuild.results.run import DataKind
 from envbuild.util.cache import cache_dir
 from envbuild.util.files import CHUNK, MOST_IN_MEMORY, fingerprint, sha256_file, write_text
@@ -113,7 +113,9 @@ def _unusable(source: Path, why: str) -> InputError:
     return InputError(f"can't use {source} as CIFAR-10", why, hint)
 
 
-def find_dataset(store: Store, progress: Progress, images: int, certifying: bool, download: bool = True) -> Dataset:
+def find_dataset(
+    store: DownloadCache, progress: Progress, images: int, certifying: bool, download: bool = True
+) -> Dataset:
     named = os.environ.get(VARIABLE, "").strip()
     if named == "generated":
         return Dataset(why=f"{VARIABLE} says so")
@@ -133,7 +135,7 @@ def find_dataset(store: Store, progress: Progress, images: int, certifying: bool
     return _download(store, progress, certifying)
 
 
-def _download(store: Store, progress: Progress, certifying: bool) -> Dataset:
+def _download(store: DownloadCache, progress: Progress, certifying: bool) -> Dataset:
     """A run that can't certify anyway doesn't wait for the site more than once a day."""
     failure = cache_dir() / "cifar10-unreachable"
     if certifying or not failure.exists() or time.time() - failure.stat().st_mtime > _RETRY_AFTER:

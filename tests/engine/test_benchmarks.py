@@ -16,7 +16,7 @@ from benchmarks.build.rig import prepare_rig
 from envbuild import api
 from envbuild.util.cache import cache_dir
 from tests.support.evidence import client
-from tests.support.process import _LAUNCHER
+from tests.support.process import LAUNCHER
 
 pytestmark = [pytest.mark.engine, pytest.mark.network]
 CELL = "torch2.8.0-cu12.8-cudnn{}-py3.12".format
@@ -28,7 +28,7 @@ def test_the_build_benchmark_times_the_work_that_it_names(matrix, engine, regist
     (cache_dir() / "files" / mocks.sha256(new_wheel)).unlink(missing_ok=True)
     options = parse_options(["bench", "--matrix", "matrix.toml", "--cudnn", "9.12"])
     rig = prepare_rig(options.matrix, options.folder.absolute(), engine.url)
-    with_mock_suite = [sys.executable, "-c", _LAUNCHER, adapter.parents[1], mocks.url]
+    with_mock_suite = [sys.executable, "-c", LAUNCHER, adapter.parents[1], mocks.url]
 
     figures = compete(replace(rig, envbuild_command=with_mock_suite), options)
 

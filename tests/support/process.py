@@ -8,7 +8,7 @@ import tempfile
 
 from tests.support.command import Said
 
-_LAUNCHER = """
+LAUNCHER = """
 import pathlib, sys
 from envbuild import cli
 from envbuild.util import files
@@ -24,7 +24,7 @@ cli.main()
 class Process:
     def __init__(self, suite, index, arguments, under=(), **options):
         self._out, self._err = tempfile.TemporaryFile("w+"), ""  # noqa: SIM115
-        command = [*under, sys.executable, "-c", _LAUNCHER, suite, index, *map(str, arguments)]
+        command = [*under, sys.executable, "-c", LAUNCHER, suite, index, *map(str, arguments)]
         self.popen = subprocess.Popen(
             command, stdout=self._out, stderr=subprocess.PIPE, text=True, start_new_session=True, **options
         )

@@ -21,7 +21,7 @@ from envbuild.util.files import CHUNK, chunks, fingerprint, read_record, sha256_
 from envbuild.util.progress import Advance
 
 
-class Store:
+class DownloadCache:
     """The cache of downloaded files, which several envbuild processes may use at once.
 
     `offline` is for the callers, who check it before they ask for a download.

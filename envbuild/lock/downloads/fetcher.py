@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
 from envbuild.errors import MachineError, redact_file_address
-from envbuild.lock.downloads.cache import Store
+from envbuild.lock.downloads.cache import DownloadCache
 from envbuild.lock.downloads.locator import WheelLocator, question_for
 from envbuild.lock.file import LockedFile, python_of
 from envbuild.net import conda
@@ -28,7 +28,7 @@ class Fetcher:
     That way an image's first layers can be loaded while the files of the others still arrive.
     """
 
-    def __init__(self, store: Store, uv: Uv, progress: Progress) -> None:
+    def __init__(self, store: DownloadCache, uv: Uv, progress: Progress) -> None:
         self.store = store
         self.uv = uv
         self.progress = progress

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from envbuild.errors import MachineError
-from envbuild.lock.downloads.cache import Store
+from envbuild.lock.downloads.cache import DownloadCache
 from envbuild.lock.file import LockedFile
 from envbuild.net.simple import list_files, sha256_of
 from envbuild.net.uv import UnsatisfiableError, Uv, Wheel, WheelQuestion
@@ -37,7 +37,7 @@ def question_for(stack: Stack, python: Ver, glibc: Ver) -> WheelQuestion:
 class WheelLocator:
     """Looks up locked wheels on the user's indexes, and notes each address that it finds in the store's `urls`."""
 
-    def __init__(self, store: Store, uv: Uv) -> None:
+    def __init__(self, store: DownloadCache, uv: Uv) -> None:
         self._store = store
         self._uv = uv
         self._one_at_a_time = threading.Lock()

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from envbuild.errors import MachineError
-from envbuild.lock.downloads.cache import Store
+from envbuild.lock.downloads.cache import DownloadCache
 from envbuild.net.simple import find_file
 from envbuild.net.uv import Uv
 from envbuild.solver.image import Source
@@ -27,7 +27,7 @@ _GIT_SETTINGS = ("-c", "core.autocrlf=false", "-c", "core.eol=lf", "-c", f"core.
 class Sources:
     """Gets each source once, however many threads ask for it."""
 
-    def __init__(self, store: Store, uv: Uv) -> None:
+    def __init__(self, store: DownloadCache, uv: Uv) -> None:
         self._store = store
         self._uv = uv
         self._source_locks = KeyedLock()

@@ -12,7 +12,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from envbuild.images.layers import Layer, keep
-from envbuild.lock.downloads.cache import Store
+from envbuild.lock.downloads.cache import DownloadCache
 from envbuild.util.tar import Entry
 from tests.support.wheels import wheel
 
@@ -47,8 +47,8 @@ def test_layers_hold_what_uv_installs(first, second, stored, zip64, together):
         for name, content in (("one", first), ("two", second)):
             filename, data = wheel(name, "1", content, stored=list(content)[::2] if stored else (), zip64=zip64)
             wheels.append((hashlib.sha256(data).hexdigest(), filename))
-            Store.path(wheels[-1][0]).parent.mkdir(parents=True, exist_ok=True)
-            for path in (Store.path(wheels[-1][0]), folder / filename):
+            DownloadCache.path(wheels[-1][0]).parent.mkdir(parents=True, exist_ok=True)
+            for path in (DownloadCache.path(wheels[-1][0]), folder / filename):
                 path.write_bytes(data)
         options = ["--quiet", "--no-config", "--no-cache", "--no-index", "--python", sys.executable, "--prefix", "uv"]
         subprocess.run([uv.find_uv_bin(), "pip", "install", *options, *dict(wheels).values()], cwd=folder, check=True)

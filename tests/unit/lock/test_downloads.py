@@ -4,7 +4,7 @@ import random
 import pytest
 
 from envbuild.errors import MachineError
-from envbuild.lock.downloads.cache import Store
+from envbuild.lock.downloads.cache import DownloadCache
 from envbuild.net.conda import mirror_in_condarc
 from envbuild.net.http import Http
 
@@ -15,7 +15,7 @@ SHA256 = hashlib.sha256(CONTENT).hexdigest()
 @pytest.fixture
 def fetch(index):
     index.files["file"] = CONTENT
-    return lambda: Store(Http()).fetch(f"{index.url}/files/file", SHA256)
+    return lambda: DownloadCache(Http()).fetch(f"{index.url}/files/file", SHA256)
 
 
 def test_a_file_is_downloaded_once(fetch, index):
@@ -42,7 +42,7 @@ def test_a_lasting_fault_is_named_and_leaves_no_file(fetch, index, fault, words)
     index.faults["file"] = [fault] * 9
     with pytest.raises(MachineError, match=words):
         fetch()
-    assert not Store(Http()).path(SHA256).exists()
+    assert not DownloadCache(Http()).path(SHA256).exists()
 
 
 def test_a_damaged_cache_entry_is_fetched_again(fetch):

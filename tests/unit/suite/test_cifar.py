@@ -5,7 +5,7 @@ import tarfile
 import pytest
 
 from envbuild.errors import InputError
-from envbuild.lock.downloads.cache import Store
+from envbuild.lock.downloads.cache import DownloadCache
 from envbuild.net.http import Http
 from envbuild.suite import cifar
 from envbuild.util.progress import Progress
@@ -30,7 +30,7 @@ def packed(train=3000):
 def find(index, monkeypatch):
     monkeypatch.setattr(cifar, "URL", f"{index.url}/files/cifar")
     monkeypatch.delenv(cifar.VARIABLE)
-    return lambda certifying=False: cifar.find_dataset(Store(Http()), Progress(), 2000, certifying)
+    return lambda certifying=False: cifar.find_dataset(DownloadCache(Http()), Progress(), 2000, certifying)
 
 
 def test_the_official_archive_is_known_by_its_hash_and_downloaded_once(find, index, monkeypatch):
