@@ -10,8 +10,8 @@ from tests.support import mock_torch
 @pytest.fixture
 def here(envbuild, suite, tmp_path, monkeypatch):
     mock_torch.suite(tmp_path / "copy/smoke", f"Path({str(suite.site)!r})")
-    for module in ("plan", "foreign"):
-        monkeypatch.setattr(f"envbuild.suite.{module}.shipped", lambda name: tmp_path / "copy/smoke")
+    for module in ("suite.plan", "runners.discover"):
+        monkeypatch.setattr(f"envbuild.{module}.shipped", lambda name: tmp_path / "copy/smoke")
     (suite.site / "torch").mkdir()
     (suite.site / "torch/__init__.py").touch()
     monkeypatch.setenv("PYTHONPATH", str(suite.site))
