@@ -1,4 +1,4 @@
-"""Entry point of both `python -m smoke` and `python /path/to/smoke`."""
+"""The entry point of both `python -m smoke` and `python /path/to/smoke`."""
 
 import os
 import sys

@@ -17,12 +17,16 @@ TOLERANCE = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 4e-2}
 
 
 class Case(NamedTuple):
+    """An operation to check, with the name and the shape of each of its inputs."""
+
     label: str
     op: Op
     shapes: dict[str, tuple[int, ...]]
 
 
 class Problem(NamedTuple):
+    """A case with its inputs drawn and its right answer worked out."""
+
     case: Case
     inputs: list[Array]
     cotangent: Array
@@ -74,8 +78,9 @@ def pose(case: Case, seed: int = 0) -> Problem:
 
 
 def slice_batch(problem: Problem, rows: slice) -> Problem:
-    """Return the same problem for some rows of its first input."""
-    inputs, cotangent = [problem.inputs[0][rows], *problem.inputs[1:]], problem.cotangent[rows]
+    """Return the same problem, cut down to some rows of its first input."""
+    inputs = [problem.inputs[0][rows], *problem.inputs[1:]]
+    cotangent = problem.cotangent[rows]
     result, backward = reference.evaluate(np, problem.case.op, inputs)
     return Problem(problem.case, inputs, cotangent, [result, *backward(cotangent)])
 
@@ -110,7 +115,9 @@ def judge(problem: Problem, computed: Computed, device: str, gradients: bool, dt
     require_device(label, computed.devices, device)
     if computed.dtype != dtype:
         raise Failed(f"{label} was computed in {computed.dtype} instead of {dtype}.", device=device)
-    parts = ["The result", *(f"The {name} gradient" for name in problem.case.shapes if gradients)]
+    parts = ["The result"]
+    if gradients:
+        parts += [f"The {name} gradient" for name in problem.case.shapes]
     if len(computed.arrays) != len(parts):
         raise Failed(f"{label} gave {len(computed.arrays)} arrays instead of {len(parts)}.", device=device)
     return max(

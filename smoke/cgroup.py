@@ -1,4 +1,4 @@
-"""The kernel's count of processes killed for memory in this control group."""
+"""Reads how many processes of this control group the kernel has killed for lack of memory."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from pathlib import Path
 
 
 def _read(path: Path) -> str:
+    """Return a file's text, or an empty string if it can't be read."""
     try:
         return path.read_text()
     except OSError:
@@ -14,13 +15,15 @@ def _read(path: Path) -> str:
 
 
 def oom_kills(membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> int:
-    """Return the count from cgroup v1 or v2, or 0 where neither can be read."""
+    """Return the number of OOM kills from cgroup v1 or v2, or 0 where neither can be read."""
     for line in _read(membership).splitlines():
         _, controllers, group = line.split(":", 2)
-        if "memory" in controllers.split(","):
-            root, name = mount / "memory", "memory.oom_control"
-        elif not controllers:
-            root, name = mount, "memory.events"
+        if "memory" in controllers.split(","):  # v1
+            root = mount / "memory"
+            name = "memory.oom_control"
+        elif not controllers:  # v2
+            root = mount
+            name = "memory.events"
         else:
             continue
         # A container has its own group at the root of the mount, whatever the host calls it.

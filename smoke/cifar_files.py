@@ -16,6 +16,7 @@ _BATCH = re.compile(r"(data_batch_\d|test_batch)\.bin")
 
 
 def _batches(source: Path) -> dict[str, bytes]:
+    """Return the content of each batch file in a folder or a tar archive, by its name."""
     if source.is_dir():
         paths = [*source.glob("cifar-10-batches-bin/*.bin"), *source.glob("*.bin")]
         return {path.name: path.read_bytes() for path in paths if _BATCH.fullmatch(path.name)}
@@ -30,7 +31,7 @@ def _batches(source: Path) -> dict[str, bytes]:
 
 
 def unpack(source: str, folder: str) -> tuple[str, str, str]:
-    """Write the two files into the folder. Return their paths and the kind of data."""
+    """Write the training file and the test file into a folder. Return their paths and the kind of data."""
     path = Path(source)
     try:
         official = path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == OFFICIAL_SHA256
@@ -40,7 +41,8 @@ def unpack(source: str, folder: str) -> tuple[str, str, str]:
     held_out = batches.pop("test_batch.bin", None)
     if not held_out or not batches:
         raise BadPlan(f"{source} lacks data_batch_1.bin or test_batch.bin; use the binary version of CIFAR-10")
-    train, test = Path(folder, "train.bin"), Path(folder, "test.bin")
+    train = Path(folder, "train.bin")
+    test = Path(folder, "test.bin")
     train.write_bytes(b"".join(batches[name] for name in sorted(batches)))
     test.write_bytes(held_out)
     return str(train), str(test), "official" if official else "unofficial"

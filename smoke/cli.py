@@ -1,4 +1,4 @@
-"""The command line."""
+"""The suite's command line: it reads or makes the plans, runs them and prints one report per check."""
 
 from __future__ import annotations
 
@@ -11,11 +11,15 @@ import tempfile
 from typing import Any, Iterator
 
 from smoke import cifar_files, driver, runner, worker
-from smoke.adapters import ADAPTERS, installed_frameworks
 from smoke.checks import CHECKS, default_checks
+from smoke.frameworks import ADAPTERS, installed_frameworks
 from smoke.plan import BadPlan, Cifar10, Plan, read_plan
 
+# This starts each report of a marked plan, so that the host can find it among the other lines of a log.
 MARK = "envbuild-report: "
+
+_EXIT_BAD_PLAN = 2
+_EXIT_SIGNALLED = 128  # plus the signal's number, as in a shell
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -37,15 +41,19 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _plans(options: argparse.Namespace, scratch: str) -> list[Plan]:
+def _plans_from_options(options: argparse.Namespace, scratch: str) -> list[Plan]:
+    """Return a plan for the framework that the options name, or else one for each installed framework."""
     frameworks = [options.framework] if options.framework else list(installed_frameworks())
     if not frameworks:
         raise BadPlan(f"{sys.executable} has none of {', '.join(ADAPTERS)}")
     device = options.device
     if device == "auto":
         device = "gpu" if driver.has_nvidia_device() else "cpu"
-    train, test, kind = cifar_files.unpack(options.cifar10, scratch) if options.cifar10 else (None, None, "generated")
-    cifar10 = Cifar10(train, test, kind, options.images, options.epochs)
+    if options.cifar10:
+        train, test, kind = cifar_files.unpack(options.cifar10, scratch)
+        cifar10 = Cifar10(train, test, kind, images=options.images, epochs=options.epochs)
+    else:
+        cifar10 = Cifar10(kind="generated", images=options.images, epochs=options.epochs)
     checks = options.check or default_checks(device)
     return [
         Plan(framework, device, checks, targets=options.target, cifar10=cifar10, timeout=options.timeout)
@@ -53,31 +61,37 @@ def _plans(options: argparse.Namespace, scratch: str) -> list[Plan]:
     ]
 
 
-def _results(plan: Plan, scratch: str, prefix: str = "") -> Iterator[dict[str, Any]]:
+def _reports(plan: Plan, scratch: str, prefix: str = "") -> Iterator[dict[str, Any]]:
+    """Run a plan and then its partner's, and yield the report of each check as it ends."""
     print(f"smoke: {plan.framework} on the {plan.device.upper()}", file=sys.stderr, flush=True)
-    for result in runner.run(plan, scratch):
-        yield {**result, "name": prefix + result["name"], "framework": plan.framework}
+    for report in runner.run(plan, scratch):
+        yield {**report, "name": prefix + report["name"], "framework": plan.framework}
     if plan.partner:
-        yield from _results(plan.partner, scratch, f"{plan.partner.framework}/")
+        yield from _reports(plan.partner, scratch, f"{plan.partner.framework}/")
 
 
-def _run(plan: Plan, scratch: str) -> bool:
-    # One stream for both, so that a line of one can't land inside a line of the other.
-    mark, stream = (MARK, sys.stderr) if plan.marked else ("", sys.stdout)
-    lines, statuses = [], []
-    for result in _results(plan, scratch):
-        lines.append(f"{mark}{json.dumps(result)}\n")
-        statuses.append(result["status"])
-        print(lines[-1], end="", file=stream, flush=True)
-        print("smoke: {status} {name}: {detail}".format(**result), file=sys.stderr, flush=True)
-    if plan.marked:  # once more, since a node serves only the end of a long log
+def _run_and_print(plan: Plan, scratch: str) -> bool:
+    """Run a plan and print its reports. Return True if no check failed."""
+    mark = MARK if plan.marked else ""
+    # Marked reports share the log's stream, so that a line of one can't land inside a line of the other.
+    stream = sys.stderr if plan.marked else sys.stdout
+    lines = []
+    statuses = []
+    for report in _reports(plan, scratch):
+        line = f"{mark}{json.dumps(report)}\n"
+        lines.append(line)
+        statuses.append(report["status"])
+        print(line, end="", file=stream, flush=True)
+        print(f"smoke: {report['status']} {report['name']}: {report['detail']}", file=sys.stderr, flush=True)
+    if plan.marked:  # print them once more, since a node serves only the end of a long log
         print("".join(lines), end="", file=stream, flush=True)
-    counts = [statuses.count(status) for status in ("pass", "fail", "skip")]
-    print("smoke: {} passed, {} failed, {} skipped".format(*counts), file=sys.stderr)
+    summary = f"{statuses.count('pass')} passed, {statuses.count('fail')} failed, {statuses.count('skip')} skipped"
+    print(f"smoke: {summary}", file=sys.stderr)
     return "fail" not in statuses
 
 
 def main(arguments: list[str]) -> int:
+    """Run the suite, or one of its workers, and return the exit code."""
     if arguments[:1] == [worker.FLAG]:
         worker.main(arguments[1:])
     parser = _parser()
@@ -88,16 +102,16 @@ def main(arguments: list[str]) -> int:
     if options.plan and options != parser.parse_args(["--plan", options.plan]):
         parser.error("--plan holds every setting, so it takes no other option")
     for number in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that no child outlives the suite
-        signal.signal(number, lambda received, frame: sys.exit(128 + received))
+        signal.signal(number, lambda received, frame: sys.exit(_EXIT_SIGNALLED + received))
     try:
         with tempfile.TemporaryDirectory(prefix="smoke-") as scratch:
-            plans = [read_plan(options.plan)] if options.plan else _plans(options, scratch)
-            passed = [_run(plan, scratch) for plan in plans]
+            plans = [read_plan(options.plan)] if options.plan else _plans_from_options(options, scratch)
+            passed = [_run_and_print(plan, scratch) for plan in plans]
     except BadPlan as error:
         print(f"smoke: {error}", file=sys.stderr)
-        return 2
+        return _EXIT_BAD_PLAN
     except KeyboardInterrupt:
-        return 130
+        return _EXIT_SIGNALLED + signal.SIGINT
     if not options.plan:
         print("smoke: this run certifies nothing; envbuild certifies images, on a GPU", file=sys.stderr)
     return 0 if all(passed) else 1

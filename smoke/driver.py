@@ -1,4 +1,4 @@
-"""What the NVIDIA driver says, asked without any framework."""
+"""Asks the NVIDIA driver about itself and its GPUs, without any framework."""
 
 from __future__ import annotations
 
@@ -14,20 +14,30 @@ from smoke.outcome import Failed
 
 LIBRARY = "libcuda.so.1"
 
+_NVIDIA_PCI_VENDOR = "0x10de"
+_DISPLAY_PCI_CLASS = "0x03"  # a display or 3D controller
+
+# These are values of CUdevice_attribute and CUcomputemode in cuda.h.
+_ATTRIBUTE_COMPUTE_MODE = 20
+_ATTRIBUTE_CAPABILITY_MAJOR = 75
+_ATTRIBUTE_CAPABILITY_MINOR = 76
+_MODE_EXCLUSIVE_PROCESS = 3
+
 
 def has_nvidia_device(root: Path = Path("/")) -> bool:
-    """Return whether this machine has an NVIDIA GPU, even one whose driver is broken or missing."""
+    """Tell whether this machine has an NVIDIA GPU, even one whose driver is broken or missing."""
     if glob.glob(str(root / "dev/nvidia[0-9]*")) or (root / "usr/lib/wsl/lib" / LIBRARY).exists():
         return True
     for device in (root / "sys/bus/pci/devices").glob("*"):
         with contextlib.suppress(OSError):
-            if (device / "vendor").read_text().strip() == "0x10de" and (device / "class").read_text()[:4] == "0x03":
+            is_nvidia = (device / "vendor").read_text().strip() == _NVIDIA_PCI_VENDOR
+            if is_nvidia and (device / "class").read_text().startswith(_DISPLAY_PCI_CLASS):
                 return True
     return False
 
 
 def version() -> str | None:
-    """Return the driver's version, such as 550.127.05."""
+    """Return the driver's version, such as 550.127.05, or None if neither NVML nor /proc gives it."""
     with contextlib.suppress(OSError, AttributeError):
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
         if nvml.nvmlInit_v2() == 0:
@@ -37,15 +47,15 @@ def version() -> str | None:
             if status == 0:
                 return text.value.decode()
     with contextlib.suppress(OSError):
-        match = re.search(
-            r"NVRM version:.*?\s(\d{3,}\.\d+(?:\.\d+)?)\s", Path("/proc/driver/nvidia/version").read_text()
-        )
+        description = Path("/proc/driver/nvidia/version").read_text()
+        match = re.search(r"NVRM version:.*?\s(\d{3,}\.\d+(?:\.\d+)?)\s", description)
         if match:
             return match.group(1)
     return None
 
 
 def _call(cuda: ctypes.CDLL, function: str, *arguments: object) -> None:
+    """Call a function of the driver's API. Raise OSError, with the error's name, if it fails."""
     status = getattr(cuda, function)(*arguments)
     if status:
         name = ctypes.c_char_p()
@@ -54,6 +64,7 @@ def _call(cuda: ctypes.CDLL, function: str, *arguments: object) -> None:
 
 
 def _devices(cuda: ctypes.CDLL) -> list[ctypes.c_int]:
+    """Return the driver's handle of each visible GPU."""
     count = ctypes.c_int()
     _call(cuda, "cuDeviceGetCount", ctypes.byref(count))
     devices = [ctypes.c_int() for _ in range(count.value)]
@@ -68,38 +79,44 @@ def gpus() -> list[dict[str, str]]:
     _call(cuda, "cuInit", 0)
     found = []
     for device in _devices(cuda):
-        name, major, minor = ctypes.create_string_buffer(256), ctypes.c_int(), ctypes.c_int()
+        name = ctypes.create_string_buffer(256)
+        major = ctypes.c_int()
+        minor = ctypes.c_int()
         _call(cuda, "cuDeviceGetName", name, len(name), device)
-        _call(cuda, "cuDeviceGetAttribute", ctypes.byref(major), 75, device)  # COMPUTE_CAPABILITY_MAJOR
-        _call(cuda, "cuDeviceGetAttribute", ctypes.byref(minor), 76, device)  # COMPUTE_CAPABILITY_MINOR
+        _call(cuda, "cuDeviceGetAttribute", ctypes.byref(major), _ATTRIBUTE_CAPABILITY_MAJOR, device)
+        _call(cuda, "cuDeviceGetAttribute", ctypes.byref(minor), _ATTRIBUTE_CAPABILITY_MINOR, device)
         found.append({"name": name.value.decode(), "capability": f"{major.value}.{minor.value}"})
     return found
 
 
-def survey(expected: int | None) -> dict[str, Any]:
-    """Return the data of gpu-visible. Fail unless the driver shows the GPUs that are expected."""
+def survey(expected_count: int | None) -> dict[str, Any]:
+    """Return the GPUs and the driver's version, as gpu-visible reports them.
+
+    Fail unless the driver gives its version and shows a GPU, or exactly `expected_count` if that is given.
+    """
     try:
-        found = gpus()
+        visible = gpus()
     except OSError as error:
         raise Failed(f"No GPU is visible: {error}.", {"gpus": [], "driver": version()}) from error
-    data: dict[str, Any] = {"gpus": found, "driver": version()}
-    if not found:
+    data: dict[str, Any] = {"gpus": visible, "driver": version()}
+    if not visible:
         raise Failed("No GPU is visible: the driver lists none.", data)
     if is_exclusive():
         data["exclusive"] = True
-    if expected not in (None, len(found)):
-        raise Failed(f"The driver shows {len(found)} GPU(s), but {expected} are expected.", data)
+    if expected_count not in (None, len(visible)):
+        raise Failed(f"The driver shows {len(visible)} GPU(s), but {expected_count} are expected.", data)
     if not data["driver"]:
         raise Failed("Neither NVML nor /proc/driver/nvidia gives the driver's version.", data)
     return data
 
 
 def is_exclusive() -> bool:
-    """Return whether the first visible GPU takes one process at a time."""
-    cuda, mode = ctypes.CDLL(LIBRARY), ctypes.c_int()
+    """Tell whether the first visible GPU takes only one process at a time."""
+    cuda = ctypes.CDLL(LIBRARY)
+    mode = ctypes.c_int()
     _call(cuda, "cuInit", 0)
-    _call(cuda, "cuDeviceGetAttribute", ctypes.byref(mode), 20, _devices(cuda)[0])  # COMPUTE_MODE
-    return mode.value == 3  # EXCLUSIVE_PROCESS
+    _call(cuda, "cuDeviceGetAttribute", ctypes.byref(mode), _ATTRIBUTE_COMPUTE_MODE, _devices(cuda)[0])
+    return mode.value == _MODE_EXCLUSIVE_PROCESS
 
 
 def capability() -> tuple[int, int]:
@@ -117,7 +134,8 @@ def gpus_in_use() -> list[int]:
         return []
     used = []
     for index, device in enumerate(devices):
-        flags, active = ctypes.c_uint(), ctypes.c_int()
+        flags = ctypes.c_uint()
+        active = ctypes.c_int()
         _call(cuda, "cuDevicePrimaryCtxGetState", device, ctypes.byref(flags), ctypes.byref(active))
         if active.value:
             used.append(index)

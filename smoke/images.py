@@ -10,11 +10,11 @@ from smoke.network import CLASSES
 from smoke.outcome import Failed
 from smoke.reference import Array
 
-RECORD_BYTES = 1 + 3 * 32 * 32
+RECORD_BYTES = 1 + 3 * 32 * 32  # a label, then three colour planes
 
 
 def read(path: str, count: int) -> Array:
-    """Return up to `count` records of a file, drawn evenly in case it is sorted by class."""
+    """Return up to `count` records of a file, drawn at random with a fixed seed in case it is sorted by class."""
     size = os.path.getsize(path)
     if not size or size % RECORD_BYTES:
         raise Failed(f"{path} is not a whole number of {RECORD_BYTES}-byte CIFAR-10 records.")

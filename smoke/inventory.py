@@ -15,6 +15,7 @@ from smoke import elf, loader
 
 # The starts of the names of the wheels that hold CUDA's libraries, beside a framework's own.
 _CUDA_WHEELS = ("nvidia_", "cutensor", "tensorrt")
+# The wheels that hold part of a framework under another name.
 _COMPANIONS = {"torch": ("triton", "pytorch_triton"), "jax": ("jaxlib",)}
 _SHARED_LIBRARY = re.compile(r"\.so(\.\d+)*$")
 
@@ -32,7 +33,7 @@ def require_whole_wheels(framework: str) -> None:
 
 
 def require_whole_neighbours(paths: Iterable[str]) -> None:
-    """Raise OSError if a CUDA library beside one of these is cut short. That covers a toolkit from conda or apt."""
+    """Raise OSError if a CUDA library beside one of these is cut short. That covers toolkits from conda or apt."""
     for folder in sorted({os.path.dirname(os.path.realpath(path)) for path in paths}):
         for name in sorted(os.listdir(folder)):
             if loader.CUDA_FAMILY.fullmatch(name):
@@ -40,25 +41,35 @@ def require_whole_neighbours(paths: Iterable[str]) -> None:
 
 
 def _require_whole(path: str) -> None:
+    """Raise OSError unless a file is an ELF library that has not been cut short."""
     with elf.Library(path):
         pass
 
 
 def _recorded_libraries(framework: str) -> Iterator[tuple[str, str]]:
-    """Yield the path and the hash of each shared library that these wheels say they installed."""
-    own = "|".join(map(re.escape, (framework, *_COMPANIONS.get(framework, ()))))
-    wheel_name = re.compile(rf"{'|'.join(_CUDA_WHEELS)}|(?:{own})(?:-|_gpu-|_cuda)", re.IGNORECASE)
+    """Yield the path and the hash of each shared library that NVIDIA's wheels and the framework's have installed."""
+    cuda_wheels = "|".join(_CUDA_WHEELS)
+    framework_wheels = "|".join(map(re.escape, (framework, *_COMPANIONS.get(framework, ()))))
+    wheel_name = re.compile(rf"{cuda_wheels}|(?:{framework_wheels})(?:-|_gpu-|_cuda)", re.IGNORECASE)
     for folder in dict.fromkeys(map(os.path.realpath, sys.path)):
         for record in sorted(glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD"))):
-            if not wheel_name.match(os.path.basename(os.path.dirname(record))):
+            if wheel_name.match(os.path.basename(os.path.dirname(record))):
+                yield from _libraries_in_record(record, folder)
+
+
+def _libraries_in_record(record: str, folder: str) -> Iterator[tuple[str, str]]:
+    """Yield the path and the hash of each shared library in the RECORD file of a wheel installed in a folder."""
+    with open(record, newline="", encoding="utf-8", errors="replace") as file:
+        for row in csv.reader(file):
+            if len(row) < 2:
                 continue
-            with open(record, newline="", encoding="utf-8", errors="replace") as rows:
-                for row in csv.reader(rows):
-                    if len(row) > 1 and _SHARED_LIBRARY.search(row[0]):
-                        yield os.path.join(folder, row[0]), row[1]
+            relative_path, recorded_hash, *_ = row
+            if _SHARED_LIBRARY.search(relative_path):
+                yield os.path.join(folder, relative_path), recorded_hash
 
 
 def _record_hash(path: str) -> str:
+    """Return a file's hash in the form that a wheel's RECORD has."""
     digest = hashlib.sha256()
     with open(path, "rb") as file:
         for block in iter(lambda: file.read(1 << 20), b""):

@@ -9,14 +9,16 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import Iterator
+from typing import Iterator, NamedTuple
 
 from smoke import elf
 from smoke.adapters.base import Build, cuda_version, cudnn_version
 from smoke.outcome import Failed
 
-# Each component's libraries, dependencies first. A mapping gives the file name's number for each CUDA major.
 _SAME = {11: "11", 12: "12", 13: "13"}
+
+# These are each component's libraries, dependencies first, as the stem and the number of libSTEM.so.NUMBER.
+# Where the number depends on CUDA's major version, a mapping gives it.
 _COMPONENTS: dict[str, list[tuple[str, dict[int, str] | str]]] = {
     "cuda-runtime": [("cudart", {**_SAME, 11: "11.0"})],
     "nvjitlink": [("nvJitLink", {12: "12", 13: "13"})],
@@ -33,6 +35,8 @@ _COMPONENTS: dict[str, list[tuple[str, dict[int, str] | str]]] = {
     "nvshmem": [("nvshmem_host", "3")],
     "cudnn": [],  # numbered by its own major
 }
+
+# These are the sublibraries of each major version of cuDNN.
 _CUDNN_PARTS = {
     8: ["ops_infer", "ops_train", "cnn_infer", "cnn_train", "adv_infer", "adv_train"],
     9: ["graph", "ops", "cnn", "adv", "heuristic", "engines_precompiled", "engines_runtime_compiled"],
@@ -40,10 +44,10 @@ _CUDNN_PARTS = {
 _STEMS = "|".join(stem for libraries in _COMPONENTS.values() for stem, _ in libraries)
 CUDA_LIBRARY = re.compile(rf"lib(?:{_STEMS}|cudnn\w*)\.so\.\d+")
 
-# Those, and the helpers that they open in their turn, such as libnvrtc-builtins and libcusolverMg.
+# This matches those libraries and the helpers that they open, such as libnvrtc-builtins and libcusolverMg.
 CUDA_FAMILY = re.compile(rf"lib(?:{_STEMS}|cudnn|nvvm|nvToolsExt|nvperf|cutensor)[\w.-]*\.so\.[\d.]+")
 
-# What only a host with the driver has.
+# Only a host with the driver has these libraries and symbols.
 _DRIVER_LIBRARY = re.compile(r"libcuda\.so|libnvidia-ml\.so")
 _DRIVER_SYMBOL = re.compile(r"cu[A-Z]|nvml[A-Z]")
 
@@ -55,7 +59,9 @@ def library_names(build: Build, components: list[str]) -> list[str]:
         raise Failed(f"The suite doesn't know the libraries of {', '.join(unknown)}.")
     names = []
     for component, libraries in _COMPONENTS.items():
-        for stem, numbers in libraries if component in components else []:
+        if component not in components:
+            continue
+        for stem, numbers in libraries:
             if build.cuda_minor is not None and (build.cuda_major, build.cuda_minor) < (11, 8):
                 names += _early_names(stem, numbers, (build.cuda_major, build.cuda_minor))
             elif isinstance(numbers, str):
@@ -74,10 +80,14 @@ def optional_libraries(build: Build, required: list[str]) -> list[str]:
 
     Each framework opens some of them on first use, and which ones differs from release to release.
     """
+    if not build.cuda_major:
+        return []
     components = [component for component in _COMPONENTS if component != "cudnn"]
     paths = []
-    for name in library_names(build, components) if build.cuda_major else []:
-        copies = [] if name in required else wheel_copies(name)
+    for name in library_names(build, components):
+        if name in required:
+            continue
+        copies = wheel_copies(name)
         if copies:
             try:
                 paths.append(locate(name, build.loader))
@@ -87,14 +97,18 @@ def optional_libraries(build: Build, required: list[str]) -> list[str]:
 
 
 def _early_names(stem: str, numbers: dict[int, str] | str, cuda: tuple[int, int]) -> list[str]:
-    """Until CUDA 10.0 each library had the toolkit's version in its name. They left that one by one."""
+    """Return a library's file name in a CUDA before 11.8, as a list that is empty if it didn't exist yet.
+
+    Until CUDA 10.0 each library had the toolkit's version in its name. They got numbers of their own one by one.
+    """
     if stem == "nvJitLink" or (stem == "cublasLt" and cuda < (10, 1)):
         return []
     number = numbers if isinstance(numbers, str) else numbers[11]
-    own_from = {"cudart": (11, 0), "nvrtc": (11, 2), "cupti": (11, 8), "nccl": (0, 0)}.get(stem, (10, 1))
-    if cuda < own_from:
+    own_number_since = {"cudart": (11, 0), "nvrtc": (11, 2), "cupti": (11, 8), "nccl": (0, 0)}.get(stem, (10, 1))
+    number_11_since = (11, 1) if stem == "cusolver" else (11, 0)
+    if cuda < own_number_since:
         number = "{}.{}".format(*cuda)
-    elif number == "11" and cuda < ((11, 1) if stem == "cusolver" else (11, 0)):
+    elif number == "11" and cuda < number_11_since:
         number = "10"
     return [f"lib{stem}.so.{number}"]
 
@@ -116,10 +130,13 @@ def mapped() -> set[str]:
 
 
 class _LinkMap(ctypes.Structure):
+    """The first fields of glibc's `struct link_map`."""
+
     _fields_ = (("address", ctypes.c_void_p), ("name", ctypes.c_char_p))
 
 
 def _path_of(library: ctypes.CDLL) -> str:
+    """Return the file from which a library was loaded."""
     entry = ctypes.cast(library._handle, ctypes.POINTER(_LinkMap))  # in glibc a handle is its link map
     return os.fsdecode(entry.contents.name)
 
@@ -133,10 +150,15 @@ def loaded(name: str) -> str | None:
 
 
 def _lacks_driver(error: OSError) -> bool:
+    """Tell whether a library failed to load because one of the driver's libraries is missing."""
     return bool(_DRIVER_LIBRARY.match(str(error))) and "cannot open shared object file" in str(error)
 
 
 def _candidates(name: str, caller: str) -> Iterator[str | None]:
+    """Yield the files that `caller` could get for a library's name, in the order that the loader prefers them.
+
+    The first is None unless the library is loaded already. After the last, the loader's OSError is raised, if any.
+    """
     yield loaded(name)
     with elf.Library(caller) as library:
         folders = library.search_path()
@@ -149,9 +171,9 @@ def _candidates(name: str, caller: str) -> Iterator[str | None]:
     except OSError as error:
         if not _lacks_driver(error):
             raise
-        cached = re.findall(
-            b"\0(/[^\0]*/" + re.escape(name.encode()) + b")(?=\0)", Path("/etc/ld.so.cache").read_bytes()
-        )
+        # The library exists but can't load without a driver, so read its path from the loader's cache.
+        path_pattern = b"\0(/[^\0]*/" + re.escape(name.encode()) + b")(?=\0)"
+        cached = re.findall(path_pattern, Path("/etc/ld.so.cache").read_bytes())
         yield from map(os.fsdecode, cached)
         raise
 
@@ -174,21 +196,32 @@ def load(path: str) -> bool:
     return True
 
 
+class _Linkage(NamedTuple):
+    """What a library offers to others, and what it needs from them."""
+
+    defined_symbols: set[str]
+    required_symbols: set[str]
+    dependencies: list[str]  # the paths of the libraries that it links to directly, without the driver's
+    needs_driver: bool
+
+
 @functools.lru_cache(maxsize=None)
-def _read(path: str) -> tuple[set[str], set[str], list[str], bool]:
-    """Return a library's defined and required symbols, its dependencies' paths, and whether it needs the driver."""
+def _linkage(path: str) -> _Linkage:
+    """Read a library's symbols and locate the libraries that it links to."""
     with elf.Library(path) as library:
         defined, required = library.symbols()
         needed = library.needed()
     paths = [locate(name, path) for name in needed if not _DRIVER_LIBRARY.match(name)]
-    return defined, required, paths, len(paths) < len(needed)
+    return _Linkage(defined, required, paths, needs_driver=len(paths) < len(needed))
 
 
 def dependencies(path: str) -> list[str]:
-    """Return a library and all that it links to, but for the driver."""
+    """Return a library and all that it links to, directly or not, except the driver's libraries."""
     found = [path]
-    for library in found:
-        found.extend(dependency for dependency in _read(library)[2] if dependency not in found)
+    for library in found:  # the list grows as it is walked
+        for dependency in _linkage(library).dependencies:
+            if dependency not in found:
+                found.append(dependency)
     return found
 
 
@@ -197,12 +230,15 @@ def require_symbols(path: str) -> None:
 
     Loading it doesn't prove that: it may have been loaded lazily already, or be unloadable without a driver.
     """
-    _, missing, _, needs_driver = _read(path)
+    linkage = _linkage(path)
+    missing = linkage.required_symbols
     for dependency in dependencies(path):
-        missing = missing - _read(dependency)[0]
+        missing = missing - _linkage(dependency).defined_symbols  # not in place, since the set is cached
     process = ctypes.CDLL(None)
     for symbol in sorted(missing):
-        if not (needs_driver and _DRIVER_SYMBOL.match(symbol)) and not hasattr(process, symbol):
+        if linkage.needs_driver and _DRIVER_SYMBOL.match(symbol):
+            continue
+        if not hasattr(process, symbol):
             raise OSError(f"{path}: undefined symbol: {symbol}")
 
 
@@ -221,18 +257,18 @@ def runtime_version(build: Build) -> str:
     if status == 0:
         return cuda_version(number.value)
     # CUDA 11 answers only with a driver. A toolkit has the version in the file's name, and a wheel in its header.
-    named = re.search(r"\.so\.(\d+\.\d+)\.\d+$", path.name)
-    if named:
-        return named.group(1)
+    in_name = re.search(r"\.so\.(\d+\.\d+)\.\d+$", path.name)
+    if in_name:
+        return in_name.group(1)
     for header in path.parent.parent.glob("include/cuda_runtime_api.h"):
-        defined = re.search(r"#define\s+CUDART_VERSION\s+(\d+)", header.read_text(errors="replace"))
-        if defined:
-            return cuda_version(int(defined.group(1)))
+        in_header = re.search(r"#define\s+CUDART_VERSION\s+(\d+)", header.read_text(errors="replace"))
+        if in_header:
+            return cuda_version(int(in_header.group(1)))
     raise Failed(f"cudaRuntimeGetVersion of {path} failed with error {status}.")
 
 
 def cudnn_version_of(library: str) -> str:
-    """Return what cudnnGetVersion answers through this library."""
+    """Return the version of cuDNN that cudnnGetVersion gives when it is called through this library."""
     function = ctypes.CDLL(library).cudnnGetVersion
     function.restype = ctypes.c_size_t
     number = function()

@@ -18,6 +18,7 @@ MOMENTUM = 0.9
 
 
 def initial_weights() -> list[Array]:
+    """Return the two convolutions' filters and the linear layer's matrix, the same on every call."""
     random = np.random.RandomState(0)
     scales = {(16, 3, 3, 3): 0.15, (32, 16, 3, 3): 0.08, (FEATURES, CLASSES): 0.005}
     return [(random.standard_normal(shape) * scale).astype(np.float32) for shape, scale in scales.items()]
@@ -34,12 +35,16 @@ def descend(
     weights: Sequence[Array], velocities: Sequence[Array], gradients: Sequence[Array]
 ) -> tuple[list[Array], list[Array]]:
     """Return the weights and velocities after one step of SGD with momentum."""
-    moved = [MOMENTUM * velocity + gradient for velocity, gradient in zip(velocities, gradients)]
-    return [weight - LEARNING_RATE * velocity for weight, velocity in zip(weights, moved)], moved
+    new_velocities = [MOMENTUM * velocity + gradient for velocity, gradient in zip(velocities, gradients)]
+    new_weights = [weight - LEARNING_RATE * velocity for weight, velocity in zip(weights, new_velocities)]
+    return new_weights, new_velocities
 
 
 class FormulaNetwork:
-    """The network on the reference formulas, for frameworks without automatic differentiation."""
+    """The network on the reference formulas, for frameworks without automatic differentiation.
+
+    `xp` is NumPy, or a module with its interface.
+    """
 
     def __init__(self, xp: Any, weights: Sequence[Array]) -> None:
         self.xp = xp
@@ -48,7 +53,9 @@ class FormulaNetwork:
 
     def forward(self, images: Array) -> reference.Differentiated:
         """Return the logits, and the function from their cotangent to the gradients of the weights."""
-        xp, x, layers = self.xp, self.xp.asarray(images), []
+        xp = self.xp
+        x = xp.asarray(images)
+        layers = []
         for filters in self.weights[:2]:
             x, conv_backward = reference.conv(xp, CONV, x, filters)
             x, pool_backward = reference.max_pool(xp, POOL, x)
@@ -67,10 +74,11 @@ class FormulaNetwork:
 
     def step(self, images: Array, labels: Array) -> float:
         """Train on one batch with one-hot labels; return its loss."""
-        xp, labels = self.xp, self.xp.asarray(labels)
+        xp = self.xp
+        labels = xp.asarray(labels)
         logits, backward = self.forward(images)
         shifted = logits - logits.max(axis=1, keepdims=True)
-        log_odds = shifted - xp.log(xp.exp(shifted).sum(axis=1, keepdims=True))
-        gradients = backward((xp.exp(log_odds) - labels) / len(labels))
+        log_probabilities = shifted - xp.log(xp.exp(shifted).sum(axis=1, keepdims=True))
+        gradients = backward((xp.exp(log_probabilities) - labels) / len(labels))
         self.weights, self.velocities = descend(self.weights, self.velocities, gradients)
-        return -float((log_odds * labels).sum()) / len(labels)
+        return -float((log_probabilities * labels).sum()) / len(labels)

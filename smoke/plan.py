@@ -7,8 +7,10 @@ import re
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from smoke.adapters import ADAPTERS
 from smoke.checks import CHECKS
+from smoke.frameworks import ADAPTERS
+
+LEAST_TRAINING_IMAGES = 1000
 
 
 class BadPlan(Exception):
@@ -26,6 +28,8 @@ def _positive(value: object) -> bool:
 
 @dataclass(frozen=True)
 class Expect:
+    """The versions and the number of GPUs that the checks have to find. None accepts any."""
+
     framework: str | None = None
     cuda: str | None = None
     cudnn: str | None = None
@@ -35,6 +39,8 @@ class Expect:
 
 @dataclass(frozen=True)
 class Cifar10:
+    """The data and the length of the cifar10 check. Without the two files of records, it generates images."""
+
     train: str | None = None
     test: str | None = None
     kind: str = "unofficial"
@@ -44,11 +50,16 @@ class Cifar10:
     def __post_init__(self) -> None:
         _require(self.kind in ("official", "unofficial", "generated"), f"unknown kind of CIFAR-10: {self.kind!r}")
         _require(bool(self.train) == bool(self.test), "cifar10 needs both train and test, or neither")
-        _require(self.images >= 1000 and self.epochs >= 1, "cifar10 needs at least 1000 images and one epoch")
+        _require(
+            self.images >= LEAST_TRAINING_IMAGES and self.epochs >= 1,
+            f"cifar10 needs at least {LEAST_TRAINING_IMAGES} images and one epoch",
+        )
 
 
 @dataclass(frozen=True)
 class UserCheck:
+    """A command, or a Python script, that a user or a recipe supplies as a check."""
+
     name: str
     command: list[str] | None = None
     script: str | None = None
@@ -63,7 +74,7 @@ class UserCheck:
 
 @dataclass(frozen=True)
 class Probe:
-    """The output of the command has to show the value's version."""
+    """A check of an extra axis: the output of the command has to show the version in `value`."""
 
     name: str
     command: list[str]
@@ -72,14 +83,18 @@ class Probe:
 
 @dataclass(frozen=True)
 class Recipe:
+    """The adapter and the commands with which a user's recipe checks its framework."""
+
     folder: str
-    adapter: str | None = None
+    adapter: str | None = None  # a Python file in the folder
     commands: list[UserCheck] = field(default_factory=list)
-    numerical: list[str] = field(default_factory=list)
+    numerical: list[str] = field(default_factory=list)  # the names of the checks that compute
 
 
 @dataclass(frozen=True)
 class Plan:
+    """All the settings of one run. Making a plan that makes no sense raises BadPlan."""
+
     framework: str
     device: str
     checks: list[str]
@@ -97,14 +112,16 @@ class Plan:
     marked: bool = False  # for a log that mixes stdout and stderr
 
     def __post_init__(self) -> None:
-        named = self.recipe or self.framework in ADAPTERS
-        _require(named, f"unknown framework {self.framework!r}; try {', '.join(ADAPTERS)}")
+        is_known_framework = self.recipe is not None or self.framework in ADAPTERS
+        _require(is_known_framework, f"unknown framework {self.framework!r}; try {', '.join(ADAPTERS)}")
         for check in self.user_checks:
             _require(check.name not in CHECKS, f"{check.name!r} is a built-in check; give yours another name")
         _require(self.device in ("cpu", "gpu"), f"the device must be cpu or gpu, not {self.device!r}")
         _require(self.checks, "the plan names no checks")
         _require(_positive(self.timeout), "the timeout must be a positive number of seconds")
-        known = [*{**CHECKS, **self.commands}, *(it.name for it in self.user_checks), *(it.name for it in self.probes)]
+        known = list({**CHECKS, **self.commands})  # a recipe's command may take the place of a built-in check
+        known += [check.name for check in self.user_checks]
+        known += [probe.name for probe in self.probes]
         _require(len(set(known)) == len(known), "two user checks have the same name")
         for name in self.checks:
             _require(name in known, f"unknown check {name!r}; try {', '.join(known)}")
@@ -113,23 +130,30 @@ class Plan:
 
     @property
     def commands(self) -> dict[str, UserCheck]:
+        """The recipe's commands, by the name of their check."""
         return {check.name: check for check in self.recipe.commands} if self.recipe else {}
 
     def seconds_for(self, name: str) -> float:
-        return (name in self.commands and self.commands[name].timeout) or self.timeout
+        """Return the time limit of a check that runs in a worker."""
+        command = self.commands.get(name)
+        if command and command.timeout:
+            return command.timeout
+        return self.timeout
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 
 
-def _given(document: dict[str, Any]) -> dict[str, Any]:
+def _without_nulls(document: dict[str, Any]) -> dict[str, Any]:
+    """Drop the keys whose value is null, so that they get their defaults."""
     return {key: value for key, value in document.items() if value is not None}
 
 
 def parse_plan(raw: dict[str, Any]) -> Plan:
-    document = _given(raw)
+    """Return the plan that a parsed JSON document describes."""
+    document = _without_nulls(raw)
     document["expect"] = Expect(**document.get("expect", {}))
-    document["cifar10"] = Cifar10(**_given(document.get("cifar10", {})))
+    document["cifar10"] = Cifar10(**_without_nulls(document.get("cifar10", {})))
     document["user_checks"] = [UserCheck(**check) for check in document.get("user_checks", [])]
     document["probes"] = [Probe(**probe) for probe in document.get("probes", [])]
     if "recipe" in document:

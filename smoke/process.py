@@ -11,6 +11,7 @@ import time
 from typing import Any, Mapping, Sequence
 
 POLL_SECONDS = 0.02
+_STDERR = 2
 
 
 def python(program: str | None = None) -> list[str]:
@@ -29,6 +30,7 @@ def _signal_name(number: int) -> str:
 
 
 def how_it_ended(code: int) -> str:
+    """Describe a return code, in words that follow "The command". A negative code stands for a signal."""
     return f"exited with code {code}" if code >= 0 else f"was killed by {_signal_name(-code)}"
 
 
@@ -46,7 +48,7 @@ class Child:
         leader: bool,
         cwd: str | None = None,
         pass_fds: Sequence[int] = (),
-        log: int = 2,
+        log: int = _STDERR,
     ) -> None:
         self._leader = leader
         self._process = subprocess.Popen(
@@ -59,7 +61,7 @@ class Child:
             pass_fds=pass_fds,
             start_new_session=leader,
         )
-        self.code: int | None = None
+        self.code: int | None = None  # None while it runs, and negative if a signal ended it
         self.peak_memory_mb = 0
         # When memory runs out, the kernel should kill the check rather than the process that reports on it.
         with contextlib.suppress(OSError), open(f"/proc/{self._process.pid}/oom_score_adj", "w") as file:
@@ -72,6 +74,7 @@ class Child:
         self.kill()
 
     def _reap(self, options: int) -> None:
+        """Note the return code and the peak memory if the process has ended. The options are those of wait4."""
         if self.code is None:
             pid, status, usage = os.wait4(self._process.pid, options)
             if pid:
@@ -80,6 +83,7 @@ class Child:
                 self.peak_memory_mb = usage.ru_maxrss // 1024
 
     def ended(self) -> bool:
+        """Tell whether the process has ended, without waiting."""
         self._reap(os.WNOHANG)
         return self.code is not None
 
@@ -91,10 +95,12 @@ class Child:
         return self.ended()
 
     def send(self, number: int) -> None:
+        """Send a signal to the process, unless it has ended."""
         if not self.ended():
             os.kill(self._process.pid, number)
 
     def kill(self) -> None:
+        """Kill the process, with its whole group if it is a leader, and wait a while for it to end."""
         if self._leader:
             self._leader = False
             with contextlib.suppress(ProcessLookupError):

@@ -19,7 +19,10 @@ __all__ = ["Adapter", "Array", "Computed", "Failed", "Op", "Peers", "Trainer", "
 
 
 class Adapter(base.Adapter):
-    """A recipe's framework. By default it finds CUDA as the first of the image's `binaries` does, or as Python does."""
+    """The base class of a recipe's adapter.
+
+    By default it finds CUDA's libraries as the first of the image's `binaries` does, or else as Python does.
+    """
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan.device)
@@ -30,19 +33,29 @@ class Adapter(base.Adapter):
         raise Failed("The recipe's adapter has no release().")
 
     def build(self) -> Build:
-        major, minor = (*base.release(self.plan.expect.cuda or ""), 0, 0)[:2]
+        """Describe the framework's binaries from the plan. A major version of 0 means that it uses no CUDA."""
+        cuda_major, cuda_minor, *_ = (*base.release(self.plan.expect.cuda or ""), 0, 0)
         cudnn = base.release(self.plan.expect.cudnn or "")
         binaries = elf.matching(self.plan.binaries)
-        finder = os.path.realpath([*binaries, sys.executable][0])
-        return Build(major, cudnn[0] if cudnn else None, self.plan.libraries, finder, binaries, minor)
+        return Build(
+            cuda_major=cuda_major,
+            cudnn_major=cudnn[0] if cudnn else None,
+            components=self.plan.libraries,
+            loader=os.path.realpath(binaries[0] if binaries else sys.executable),
+            kernels=binaries,
+            cuda_minor=cuda_minor,
+        )
 
     def versions(self) -> Versions:
         return Versions(self.release(), *self._cuda_versions())
 
     def _cuda_versions(self) -> tuple[str | None, str | None]:
+        """Return the versions of the CUDA runtime and of cuDNN that load, with None for one that isn't used."""
         build = self.build()
-        cudnn = loader.locate(f"libcudnn.so.{build.cudnn_major}", build.loader) if build.cudnn_major else None
-        return loader.runtime_version(build) if build.cuda_major else None, cudnn and loader.cudnn_version_of(cudnn)
+        cudnn_path = loader.locate(f"libcudnn.so.{build.cudnn_major}", build.loader) if build.cudnn_major else None
+        cuda = loader.runtime_version(build) if build.cuda_major else None
+        cudnn = loader.cudnn_version_of(cudnn_path) if cudnn_path else None
+        return cuda, cudnn
 
     def gpu_count(self) -> int:
         return len(driver.gpus())
@@ -57,19 +70,20 @@ class Adapter(base.Adapter):
 
 
 class _Commands(Adapter):
-    """For a recipe that has only commands."""
+    """The adapter of a recipe that has only commands."""
 
     def versions(self) -> Versions:
+        """Return the versions that the recipe's versions command reports, or else those of the libraries that load."""
         cuda, cudnn = self._cuda_versions()
         if "versions" not in self.plan.commands:
             return Versions(None, cuda, cudnn)
-        said = commands.report("versions", self.plan).data
-        if not said.get("framework"):
+        reported = commands.run_command("versions", self.plan).data
+        if not reported.get("framework"):
             raise Failed('The versions command gave no "framework" in its data.')
         return Versions(
-            str(said["framework"]),
-            str(said["cuda"]) if said.get("cuda") else cuda,
-            str(said["cudnn"]) if said.get("cudnn") else cudnn,
+            str(reported["framework"]),
+            str(reported["cuda"]) if reported.get("cuda") else cuda,
+            str(reported["cudnn"]) if reported.get("cudnn") else cudnn,
         )
 
     def run(self, *arguments: object, **options: object) -> Computed:
@@ -77,6 +91,7 @@ class _Commands(Adapter):
 
 
 def load(plan: Plan) -> Adapter:
+    """Import the adapter of the plan's recipe and return an instance. Its file has to define exactly one."""
     assert plan.recipe
     if not plan.recipe.adapter:
         return _Commands(plan)
@@ -85,10 +100,11 @@ def load(plan: Plan) -> Adapter:
     if not (spec and spec.loader):
         raise Failed(f"The adapter {plan.recipe.adapter} is not a Python file.")
     sys.path.append(plan.recipe.folder)  # last, so that an adapter named after its framework doesn't hide that
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     spec.loader.exec_module(module)
-    own = [it for it in vars(module).values() if isinstance(it, type) and it.__module__ == name]
-    classes = [it for it in own if issubclass(it, Adapter)]
+    defined_there = [value for value in vars(module).values() if isinstance(value, type) and value.__module__ == name]
+    classes = [candidate for candidate in defined_there if issubclass(candidate, Adapter)]
     if len(classes) != 1:
         raise Failed(f"{plan.recipe.adapter} has {len(classes)} subclasses of smoke.recipe.Adapter, and needs one.")
     return classes[0](plan)

@@ -14,6 +14,8 @@ Differentiated = Tuple[Array, Callable[[Array], Sequence[Array]]]
 
 
 class Op(NamedTuple):
+    """An operation and its settings. Only convolution and pooling have any."""
+
     kind: str  # a key of FORMULAS
     stride: int = 1
     padding: int = 0
@@ -24,12 +26,14 @@ class Op(NamedTuple):
 def _taps(shape: Sequence[int], window: Sequence[int], stride: int) -> Iterator[Any]:
     """For each position in a sliding window, yield the index of the elements that pass under it."""
     for position in itertools.product(*(range(size) for size in window)):
-        spans = (slice(at, at + extent - size + 1, stride) for at, extent, size in zip(position, shape, window))
+        spans = (
+            slice(start, start + extent - size + 1, stride) for start, extent, size in zip(position, shape, window)
+        )
         yield (Ellipsis, *spans)
 
 
 def conv(xp: Any, op: Op, x: Array, w: Array) -> Differentiated:
-    """Cross-correlation in any number of dimensions; `w` is (outputs, inputs per group, *window)."""
+    """Cross-correlate `x` in any number of dimensions. The shape of `w` is (outputs, inputs per group, *window)."""
     padded = xp.pad(x, [(0, 0)] * 2 + [(op.padding, op.padding)] * (x.ndim - 2), mode="constant")
     taps = list(_taps(padded.shape[2:], w.shape[2:], op.stride))
     patches = xp.stack([padded[index] for index in taps], axis=2)
@@ -49,6 +53,7 @@ def conv(xp: Any, op: Op, x: Array, w: Array) -> Differentiated:
 
 
 def _pool(xp: Any, op: Op, x: Array, shares_of: Callable[[Array], Array]) -> Differentiated:
+    """Pool 2-D images. `shares_of` gives the weight of each element of each window in that window's result."""
     taps = list(_taps(x.shape[2:], [op.window] * 2, op.stride))
     patches = xp.stack([x[index] for index in taps])
     shares = shares_of(patches)
@@ -63,20 +68,24 @@ def _pool(xp: Any, op: Op, x: Array, shares_of: Callable[[Array], Array]) -> Dif
 
 
 def max_pool(xp: Any, op: Op, x: Array) -> Differentiated:
-    return _pool(xp, op, x, lambda p: xp.arange(len(p)).reshape(-1, 1, 1, 1, 1) == p.argmax(axis=0))
+    """Take the largest element of each window."""
+    return _pool(xp, op, x, lambda patches: xp.arange(len(patches)).reshape(-1, 1, 1, 1, 1) == patches.argmax(axis=0))
 
 
 def avg_pool(xp: Any, op: Op, x: Array) -> Differentiated:
-    return _pool(xp, op, x, lambda p: xp.full((len(p), 1, 1, 1, 1), 1 / len(p), dtype=x.dtype))
+    """Take the mean of each window."""
+    return _pool(xp, op, x, lambda patches: xp.full((len(patches), 1, 1, 1, 1), 1 / len(patches), dtype=x.dtype))
 
 
 def matmul(xp: Any, op: Op, a: Array, b: Array) -> Differentiated:
+    """Multiply two matrices."""
     return a @ b, lambda dy: [dy @ b.T, a.T @ dy]
 
 
 def fft(xp: Any, op: Op, x: Array) -> Differentiated:
-    """The one-sided transform of real rows, with real and imaginary parts along a new last axis."""
-    spectrum, size = xp.fft.rfft(x), x.shape[-1]
+    """Take the one-sided transform of real rows, with real and imaginary parts along a new last axis."""
+    spectrum = xp.fft.rfft(x)
+    size = x.shape[-1]
 
     def backward(dy: Array) -> list[Array]:
         return [(xp.fft.ifft(dy[..., 0] + 1j * dy[..., 1], n=size).real * size).astype(x.dtype)]
@@ -85,7 +94,7 @@ def fft(xp: Any, op: Op, x: Array) -> Differentiated:
 
 
 def lstm(xp: Any, op: Op, x: Array, h: Array, c: Array, wx: Array, wh: Array, b: Array) -> Differentiated:
-    """One step, with gates in the order input, forget, cell, output. The result stacks the new h and c."""
+    """Take one LSTM step, with gates in the order input, forget, cell, output. The result stacks the new h and c."""
     zi, zf, zg, zo = xp.split(x @ wx.T + h @ wh.T + b, 4, axis=1)
     i, f, o = (1 / (1 + xp.exp(-z)) for z in (zi, zf, zo))
     g = xp.tanh(zg)
@@ -102,7 +111,7 @@ def lstm(xp: Any, op: Op, x: Array, h: Array, c: Array, wx: Array, wh: Array, b:
 
 
 def pointwise(xp: Any, op: Op, a: Array, b: Array) -> Differentiated:
-    """A chain of elementwise steps for a compiler to fuse."""
+    """Compute sin(a) * b + a, a chain of elementwise steps for a compiler to fuse."""
     return xp.sin(a) * b + a, lambda dy: [dy * (xp.cos(a) * b + 1), dy * xp.sin(a)]
 
 
@@ -118,4 +127,5 @@ FORMULAS: dict[str, Callable[..., Differentiated]] = {
 
 
 def evaluate(xp: Any, op: Op, inputs: Sequence[Array]) -> Differentiated:
+    """Return an operation's result, and the function from its cotangent to the gradient of every input."""
     return FORMULAS[op.kind](xp, op, *inputs)

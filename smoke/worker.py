@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import faulthandler
+import functools
 import importlib
 import json
 import os
 import resource
 import signal
 import sys
-import traceback
-from typing import Any, Callable, NoReturn
+from typing import NoReturn
 
 from smoke import commands, process
 from smoke.adapters import load_adapter
 from smoke.checks import CHECKS, axes
-from smoke.outcome import Failed, Passed, Unavailable, record
+from smoke.outcome import Passed, attempt
 from smoke.plan import read_plan
 
 FLAG = "--worker"
 
 
 def _command(*arguments: str, python: str | None = None) -> list[str]:
+    """Return the command that starts this suite as a worker, with these arguments."""
     return [*process.python(python), os.path.dirname(os.path.abspath(__file__)), FLAG, *arguments]
 
 
@@ -30,37 +31,30 @@ def checks_command(plan_path: str, pipe: int, names: list[str], python: str | No
     return _command("checks", plan_path, str(pipe), *names, python=python)
 
 
-def rank_command(job_path: str, rank: int) -> list[str]:
+def rank_command(assignment_path: str, rank: int) -> list[str]:
     """Return the command that runs one of the processes of a multi-process check."""
-    return _command("rank", job_path, str(rank))
+    return _command("rank", assignment_path, str(rank))
 
 
-def attempt(name: str, check: Callable[[], Passed]) -> dict[str, Any]:
-    """Call a check and return its result, logging the traceback of any error that it did not expect."""
-    try:
-        passed = check()
-    except Unavailable as reason:
-        return record(name, "skip", str(reason), None, {})
-    except Failed as failure:
-        if failure.__cause__:
-            traceback.print_exc()
-        return record(name, "fail", str(failure), failure.device, failure.data)
-    except Exception as error:
-        traceback.print_exc()
-        return record(name, "fail", f"{type(error).__name__}: {error}", None, {})
-    return record(name, "pass", passed.detail, passed.device, passed.data)
+def _peak_memory_mb() -> int:
+    """Return the most memory that this process, or any one child of it that has ended, has held."""
+    kilobytes = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return kilobytes // 1024
 
 
 def _run_checks(plan_path: str, pipe: int, names: list[str]) -> None:
+    """Run the named checks and write a report of each to the pipe. Stop after the first that fails."""
     os.set_inheritable(pipe, False)
     plan = read_plan(plan_path)
-    probes, adapter = {probe.name: probe for probe in plan.probes}, None
+    probes = {probe.name: probe for probe in plan.probes}
+    adapter = None  # loaded by the first check that needs it, so that a failure to import is that check's
 
-    def run() -> Passed:
+    def run_check(name: str) -> Passed:
         nonlocal adapter
         if name in probes:
             return axes.probe(probes[name])
-        if name in plan.commands and name != "versions":  # that one's answer is held against the plan
+        # A versions command goes through the built-in check, which holds its answer against the plan.
+        if name in plan.commands and name != "versions":
             return commands.run(name, plan)
         adapter = adapter or load_adapter(plan)
         module = importlib.import_module(f"smoke.checks.{CHECKS[name].module}")
@@ -69,12 +63,11 @@ def _run_checks(plan_path: str, pipe: int, names: list[str]) -> None:
 
     with open(pipe, "w") as reports:
         for name in names:
-            result = attempt(name, run)
-            peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-            result["data"].setdefault("peak_memory_mb", peak // 1024)
+            report = attempt(name, functools.partial(run_check, name))
+            report["data"].setdefault("peak_memory_mb", _peak_memory_mb())
             _flush_log()
-            print(json.dumps(result, allow_nan=False), file=reports, flush=True)
-            if result["status"] == "fail":  # it may have left the framework in any state
+            print(json.dumps(report, allow_nan=False), file=reports, flush=True)
+            if report["status"] == "fail":  # it may have left the framework in any state
                 return
 
 
@@ -84,6 +77,7 @@ def _flush_log() -> None:
 
 
 def main(arguments: list[str]) -> NoReturn:
+    """Do the work that `checks_command` or `rank_command` asked for, and end the process."""
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -1,4 +1,4 @@
-"""What the checks need from a framework."""
+"""The interface between the checks and a framework."""
 
 from __future__ import annotations
 
@@ -14,13 +14,17 @@ from smoke.reference import Array, Op
 
 
 class Computed(NamedTuple):
+    """The arrays that a framework computed, with its own account of where and in what type."""
+
     arrays: list[Array]  # copied to NumPy
     devices: list[str]  # where the framework says that they were
     dtype: str = "float32"  # of the first, before the copy
-    stand_in: str | None = None
+    stand_in: str | None = None  # what ran in place of the real thing, if anything did
 
 
 class Versions(NamedTuple):
+    """The versions that a framework has loaded."""
+
     framework: str | None  # None if nothing can be asked
     cuda: str | None
     cudnn: str | None
@@ -55,13 +59,14 @@ class Trainer(ABC):
         """Train on one batch with one-hot labels, wait for the device, and return the loss."""
 
     @abstractmethod
-    def logits(self, images: Array) -> Computed: ...
+    def logits(self, images: Array) -> Computed:
+        """Return the network's outputs for a batch of images, as the only array."""
 
 
 class Adapter(ABC):
     """A framework, set up to compute on one kind of device. Nothing here may fall back to another."""
 
-    differentiates = True
+    differentiates = True  # if False, `run` returns no gradients
 
     def __init__(self, device: str) -> None:
         self.device = device
@@ -71,7 +76,8 @@ class Adapter(ABC):
         """Return what the framework has really loaded. Raise if it has no CUDA."""
 
     @abstractmethod
-    def build(self) -> Build: ...
+    def build(self) -> Build:
+        """Describe the framework's binaries and the CUDA that they were built for."""
 
     @abstractmethod
     def gpu_count(self) -> int:
@@ -90,14 +96,15 @@ class Adapter(ABC):
         """Return the result of an operation and the gradient of each input, computed on device number `index`."""
 
     @abstractmethod
-    def trainer(self, weights: Sequence[Array]) -> Trainer: ...
+    def trainer(self, weights: Sequence[Array]) -> Trainer:
+        """Return the suite's network on the device, starting from these weights."""
 
     def compile_kernel(self, target: str) -> str | None:
-        """Build a kernel for a compute capability with the framework's compiler. Return any stand-in."""
+        """Build a kernel for a compute capability. Return what stood in for the framework's compiler, or None."""
         raise Unavailable("This framework compiles no GPU code at run time.")
 
     def compiles_on_gpu(self, target: str) -> bool:
-        """If the GPU in use has this capability, compile and run a kernel on it and return True."""
+        """Tell whether the GPU in use has this capability and runs a kernel that is compiled for it now."""
         if self.device != "gpu" or release(target) != driver.capability():
             return False
         values = np.ones((8, 8))
@@ -127,9 +134,11 @@ def release(version: str) -> tuple[int, ...]:
 
 
 def cuda_version(number: int) -> str:
+    """Return the version that one of CUDA's numbers stands for: "12.8" for 12080."""
     return f"{number // 1000}.{number % 1000 // 10}"
 
 
 def cudnn_version(number: int) -> str:
+    """Return the version that one of cuDNN's numbers stands for: "8.9.7" for 8907, and "9.10.2" for 91002."""
     major, rest = divmod(number, 10000 if number >= 90000 else 1000)
     return f"{major}.{rest // 100}.{rest % 100}"

@@ -1,4 +1,4 @@
-"""CuPy. It has no CPU mode and no layers, so it runs the reference's formulas in its own kernels."""
+"""The adapter for CuPy, which has no CPU mode and no layers. It runs the reference's formulas in CuPy's kernels."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ extern "C" __global__ void smoke_kernel(__half* x) { x[threadIdx.x] = __float2ha
 
 
 def _computed(arrays: Sequence[Array], index: int = 0, stand_in: str | None = None) -> Computed:
+    """Copy arrays to NumPy and note where they were. Fail if one is on another GPU than number `index`."""
     devices = ["gpu" if isinstance(array, cupy.ndarray) else "cpu" for array in arrays]
     if any(array.device.id != index for array in arrays if isinstance(array, cupy.ndarray)):
         raise Failed(f"CuPy computed on another GPU than number {index}.")
@@ -40,30 +41,35 @@ def _computed(arrays: Sequence[Array], index: int = 0, stand_in: str | None = No
 
 
 def _fused_pointwise(a: Array, b: Array, dy: Array) -> tuple[Array, ...]:
+    """Return the pointwise operation's result and both gradients, in a form that `cupy.fuse` can compile."""
     return cupy.sin(a) * b + a, dy * (cupy.cos(a) * b + 1), dy * cupy.sin(a)
 
 
 def _nvrtc(build: Build) -> str:
+    """Return the path of the NVRTC that CuPy loads."""
     return loader.locate(loader.library_names(build, ["cuda-nvrtc"])[0], build.loader)
 
 
 def _compiler_options(build: Build) -> list[str]:
     """Return the options that CuPy 12 and 13 give NVRTC, for when they can't be asked."""
-    own = _PACKAGE / "_core" / "include"
-    folders = [own / "cupy" / "_cccl" / name for name in ("cub", "thrust", "libcudacxx")] + [own]
+    headers = _PACKAGE / "_core" / "include"
+    folders = [headers / "cupy" / "_cccl" / name for name in ("cub", "thrust", "libcudacxx")] + [headers]
     if release(toolchain.nvrtc_version(_nvrtc(build))) < (12, 2):  # until then it carried the float16 headers
-        folders.append(own / "cupy" / "_cuda" / f"cuda-{build.cuda_major}")
+        folders.append(headers / "cupy" / "_cuda" / f"cuda-{build.cuda_major}")
     if cupy.cuda.get_cuda_path():
         folders.append(Path(cupy.cuda.get_cuda_path(), "include"))
     return ["--std=c++11", *(f"-I{folder}" for folder in folders)]
 
 
 class CuPy(Adapter):
+    """CuPy on a GPU. On the CPU it can only be loaded and asked to compile."""
+
     def _require_gpu(self) -> None:
         if self.device != "gpu":
             raise Unavailable("CuPy has no CPU mode; without a GPU, compile is the nearest check.")
 
     def build(self) -> Build:
+        """Have CuPy load its CUDA libraries, and describe its binaries."""
         cuda_major = importlib.import_module("cupy_backends.cuda.api.driver").get_build_version() // 1000
         for name in ("cublas", "curand", "cusparse", "cusolver"):  # CuPy finds each library when first asked for it
             getattr(cupy.cuda, name)
@@ -77,12 +83,17 @@ class CuPy(Adapter):
         return Build(cuda_major, None, _COMPONENTS, binary, kernels)
 
     def _runtime_answers(self, cuda_major: int) -> bool:
-        """CuPy asks the runtime which NVRTC to load, and CUDA 11's runtime answers only with a driver."""
+        """Tell whether the CUDA runtime will give its version, which CuPy asks for to choose an NVRTC.
+
+        CUDA 11's runtime answers only with a driver.
+        """
         return cuda_major > 11 or self.device == "gpu"
 
     def versions(self) -> Versions:
+        """Return the loaded versions. Fail if NVRTC and the runtime come from different versions of CUDA."""
         build = self.build()
-        runtime, nvrtc = loader.runtime_version(build), toolchain.nvrtc_version(_nvrtc(build))
+        runtime = loader.runtime_version(build)
+        nvrtc = toolchain.nvrtc_version(_nvrtc(build))
         if runtime != nvrtc:
             raise Failed(f"CuPy loads NVRTC {nvrtc} but CUDA runtime {runtime}.")
         try:  # optional until CuPy 14, which dropped it
@@ -111,14 +122,15 @@ class CuPy(Adapter):
             if compiled:
                 return _computed(cupy.fuse()(_fused_pointwise)(*arrays, dy), index)
             result, backward = reference.evaluate(cupy, op, arrays)
-            native = op.kind in ("matmul", "fft", "pointwise")
-            return _computed([result, *backward(dy)], index, None if native else _FORMULAS)
+            is_native = op.kind in ("matmul", "fft", "pointwise")
+            return _computed([result, *backward(dy)], index, None if is_native else _FORMULAS)
 
     def trainer(self, weights: Sequence[Array]) -> Trainer:
         self._require_gpu()
         return _Trainer(weights)
 
     def compile_kernel(self, target: str) -> str | None:
+        """Build a kernel with CuPy's NVRTC and headers, and also through CuPy itself if the GPU is the target."""
         cache = Path(os.environ.get("CUPY_CACHE_DIR") or os.path.expanduser("~/.cupy/kernel_cache"))
         cache.mkdir(parents=True, exist_ok=True)  # CuPy runs no kernel that it can't keep here
         if not os.access(cache, os.W_OK):
@@ -138,19 +150,21 @@ class CuPy(Adapter):
         return "CuPy's NVRTC and headers called directly; CuPy itself compiles only for a GPU that is present"
 
     def join(self, peers: Peers) -> str | None:
+        """Join an NCCL communicator, whose id rank 0 hands to the others in a file."""
         self._require_gpu()
         nccl = importlib.import_module("cupy.cuda.nccl")
-        shared = Path(peers.folder, "nccl-id")
+        id_file = Path(peers.folder, "nccl-id")
         if peers.rank == 0:
-            shared.with_suffix(".draft").write_bytes(pickle.dumps(nccl.get_unique_id()))
-            shared.with_suffix(".draft").rename(shared)
-        while not shared.exists():
+            id_file.with_suffix(".draft").write_bytes(pickle.dumps(nccl.get_unique_id()))
+            id_file.with_suffix(".draft").rename(id_file)
+        while not id_file.exists():
             time.sleep(0.01)
-        self._communicator = nccl.NcclCommunicator(peers.size, pickle.loads(shared.read_bytes()), peers.rank)
+        self._communicator = nccl.NcclCommunicator(peers.size, pickle.loads(id_file.read_bytes()), peers.rank)
         return None
 
     def all_reduce(self, array: Array) -> Computed:
-        nccl, stream = importlib.import_module("cupy.cuda.nccl"), cupy.cuda.Stream.null
+        nccl = importlib.import_module("cupy.cuda.nccl")
+        stream = cupy.cuda.Stream.null
         part = cupy.asarray(np.ascontiguousarray(array, np.float32))
         total = cupy.zeros_like(part)
         self._communicator.allReduce(
@@ -161,6 +175,8 @@ class CuPy(Adapter):
 
 
 class _Trainer(Trainer):
+    """The suite's network as array formulas on CuPy's arrays."""
+
     def __init__(self, weights: Sequence[Array]) -> None:
         self._network = network.FormulaNetwork(cupy, weights)
 

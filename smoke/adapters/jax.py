@@ -1,4 +1,4 @@
-"""JAX."""
+"""The adapter for JAX."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from smoke.reference import Array, Op
 
 _COMPONENTS = ["cuda-runtime", "cublas", "cudnn", "cufft", "cusolver", "cusparse", "cuda-cupti", "nccl"]
 
-# The limits are modest ones that every GPU has.
+# XLA can compile for a GPU that is only described. The limits are modest ones that every GPU has.
 _DESCRIBED_GPU = """
 platform_name: "CUDA"
 device_description_str: "target"
@@ -54,11 +54,12 @@ def _fft(x: Array) -> Array:
 
 
 def _apply(op: Op, *inputs: Array) -> Array:
-    rank = inputs[0].ndim - 2
+    """Apply an operation with JAX's own functions."""
+    spatial_dims = inputs[0].ndim - 2
     windows = ((1, 1, op.window, op.window), (1, 1, op.stride, op.stride), "VALID")
     functions: dict[str, Callable[..., Array]] = {
         "conv": lambda x, w: jax.lax.conv_general_dilated(
-            x, w, [op.stride] * rank, [(op.padding, op.padding)] * rank, feature_group_count=op.groups
+            x, w, [op.stride] * spatial_dims, [(op.padding, op.padding)] * spatial_dims, feature_group_count=op.groups
         ),
         "max_pool": lambda x: jax.lax.reduce_window(x, -np.inf, jax.lax.max, *windows),
         "avg_pool": lambda x: jax.lax.reduce_window(x, 0.0, jax.lax.add, *windows) / op.window**2,
@@ -71,16 +72,20 @@ def _apply(op: Op, *inputs: Array) -> Array:
 
 
 def _with_gradients(op: Op, inputs: Sequence[Array], cotangent: Array) -> list[Array]:
+    """Return an operation's result, followed by the gradient of each input."""
     result, backward = jax.vjp(functools.partial(_apply, op), *inputs)
     return [result, *backward(cotangent)]
 
 
 def _compile(op: Op, inputs: Sequence[Array], cotangent: Array) -> Any:
+    """Return `_with_gradients` for an operation, compiled for arguments like these."""
     return jax.jit(functools.partial(_with_gradients, op)).lower(inputs, cotangent).compile()
 
 
 def _computed(arrays: Sequence[Array]) -> Computed:
-    devices = [{"cuda": "gpu"}.get(place.platform, place.platform) for array in arrays for place in array.devices()]
+    """Copy arrays to NumPy and note where they were."""
+    platforms = [device.platform for array in arrays for device in array.devices()]
+    devices = ["gpu" if platform == "cuda" else platform for platform in platforms]
     return Computed([np.asarray(array).astype(np.float32) for array in arrays], devices, str(arrays[0].dtype))
 
 
@@ -111,13 +116,16 @@ def _compiles_without_gpu(target: str) -> bool:
     except (RuntimeError, ValueError) as error:
         print(f"smoke: XLA takes no description of a GPU: {error}", file=sys.stderr)
         return False
-    there = jax.sharding.NamedSharding(jax.sharding.Mesh(np.array([gpu]), ("gpu",)), jax.sharding.PartitionSpec())
-    shape = jax.ShapeDtypeStruct((64,), np.float32, sharding=there)
+    mesh = jax.sharding.Mesh(np.array([gpu]), ("gpu",))
+    on_gpu = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    shape = jax.ShapeDtypeStruct((64,), np.float32, sharding=on_gpu)
     executable = jax.jit(lambda x: jnp.sin(x)).lower(shape).compile().runtime_executable()
     return re.search(rb"\x7fELF\x02\x01\x01[3A]", executable.serialize()) is not None  # how a cubin starts
 
 
 class Jax(Adapter):
+    """JAX, held to one platform and to full float32 precision."""
+
     def __init__(self, device: str) -> None:
         super().__init__(device)
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -129,6 +137,7 @@ class Jax(Adapter):
             jax.config.update("jax_enable_compilation_cache", False)
 
     def put(self, array: Array, dtype: str = "float32", index: int = 0) -> Array:
+        """Copy a NumPy array to device number `index`."""
         return jax.device_put(np.asarray(array).astype(getattr(jnp, dtype)), jax.local_devices()[index])
 
     def build(self) -> Build:
@@ -150,12 +159,15 @@ class Jax(Adapter):
         return Versions(jax.__version__, loader.runtime_version(build), cudnn)
 
     def _run_own_library_test(self, extension: Any, backend: Any) -> None:
-        """Where this test fails at start-up, JAX only logs that and computes on the CPU."""
+        """Run JAX's own test of its CUDA libraries, and let any error through.
+
+        Where this test fails at start-up, JAX only logs that and computes on the CPU.
+        """
         # It ends by counting GPUs, which takes a driver.
-        count = extension.cuda_device_count if self.device == "gpu" else lambda: 0
+        count_gpus = extension.cuda_device_count if self.device == "gpu" else lambda: 0
         for module in (backend, importlib.import_module("jax._src.xla_bridge")):
             if hasattr(module, "_check_cuda_versions") and module.cuda_versions:
-                with mock.patch.object(extension, "cuda_device_count", count):
+                with mock.patch.object(extension, "cuda_device_count", count_gpus):
                     module._check_cuda_versions()
 
     def gpu_count(self) -> int:
@@ -170,25 +182,32 @@ class Jax(Adapter):
         compiled: bool = False,
         index: int = 0,
     ) -> Computed:
-        arguments = [self.put(array, dtype, index) for array in inputs], self.put(cotangent, dtype, index)
-        return _computed(_compile(op, *arguments)(*arguments) if compiled else _with_gradients(op, *arguments))
+        arrays = [self.put(array, dtype, index) for array in inputs]
+        dy = self.put(cotangent, dtype, index)
+        if compiled:
+            program = _compile(op, arrays, dy)
+            return _computed(program(arrays, dy))
+        return _computed(_with_gradients(op, arrays, dy))
 
     def trainer(self, weights: Sequence[Array]) -> Trainer:
         return _Trainer(self, weights)
 
     def compile_kernel(self, target: str) -> str | None:
-        chosen = getattr(importlib.import_module("jax._src.lib"), "cuda_path", None)
+        """Try XLA's tools, then XLA itself. The tools stand in if XLA can't compile for the target here."""
+        cuda_path = getattr(importlib.import_module("jax._src.lib"), "cuda_path", None)
         wheels = Path(self.build().loader).parents[2] / "nvidia"
-        roots = [*filter(None, [chosen]), str(wheels / "cuda_nvcc"), str(wheels / "cu13")]
+        roots = [*filter(None, [cuda_path]), str(wheels / "cuda_nvcc"), str(wheels / "cu13")]
         stand_in = toolchain.xla_compile(roots, target)
         compiled = self.compiles_on_gpu(target) if self.device == "gpu" else _compiles_without_gpu(target)
         return None if compiled else stand_in
 
     def cudnn_calls(self, op: Op, inputs: Sequence[Array], cotangent: Array) -> list[str]:
+        """Return the calls into cuDNN that appear in the operation's compiled program."""
         program = _compile(op, [self.put(array) for array in inputs], self.put(cotangent))
         return re.findall(r"__cudnn\$\w+", program.as_text())
 
     def join(self, peers: Peers) -> str | None:
+        """Join JAX's distributed runtime, with rank 0 as the coordinator. On the CPU that takes Gloo."""
         if self.device == "cpu":
             try:
                 socket.getaddrinfo(socket.gethostname(), None)
@@ -220,6 +239,8 @@ def _logits(weights: Sequence[Array], images: Array) -> Array:
 
 
 def _step(weights: Sequence[Array], velocities: Sequence[Array], images: Array, labels: Array) -> tuple[Array, ...]:
+    """Return a batch's loss, and the weights and the velocities after one step of training on it."""
+
     def loss_of(weights: Sequence[Array]) -> Array:
         return -(jax.nn.log_softmax(_logits(weights, images)) * labels).sum() / len(labels)
 
@@ -228,14 +249,19 @@ def _step(weights: Sequence[Array], velocities: Sequence[Array], images: Array, 
 
 
 class _Trainer(Trainer):
+    """The suite's network, compiled with `jax.jit`."""
+
     def __init__(self, adapter: Jax, weights: Sequence[Array]) -> None:
         self._put = adapter.put
-        self._state = [[self._put(weight * scale) for weight in weights] for scale in (1, 0)]
-        self._step, self._logits = jax.jit(_step), jax.jit(_logits)
+        self._weights = [self._put(weight * 1) for weight in weights]
+        self._velocities = [self._put(weight * 0) for weight in weights]
+        self._step = jax.jit(_step)
+        self._logits = jax.jit(_logits)
 
     def step(self, images: Array, labels: Array) -> float:
-        loss, *self._state = jax.block_until_ready(self._step(*self._state, self._put(images), self._put(labels)))
+        outputs = self._step(self._weights, self._velocities, self._put(images), self._put(labels))
+        loss, self._weights, self._velocities = jax.block_until_ready(outputs)
         return float(loss)
 
     def logits(self, images: Array) -> Computed:
-        return _computed([self._logits(self._state[0], self._put(images))])
+        return _computed([self._logits(self._weights, self._put(images))])

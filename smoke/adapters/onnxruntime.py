@@ -1,4 +1,4 @@
-"""ONNX Runtime. It only infers, so every check runs forward."""
+"""The adapter for ONNX Runtime. It only infers, so every check runs forward and has no gradients."""
 
 from __future__ import annotations
 
@@ -24,16 +24,20 @@ _PROVIDERS = {"cpu": "CPUExecutionProvider", "gpu": "CUDAExecutionProvider"}
 _FORWARD = "inference only, since ONNX Runtime doesn't train"
 
 
-def _layer(op: Op, inputs: Sequence[str], output: str, rank: int = 2) -> bytes:
-    strides = [op.stride] * rank
+def _layer(op: Op, inputs: Sequence[str], output: str, spatial_dims: int = 2) -> bytes:
+    """Return the node of a convolution or a pooling."""
+    strides = [op.stride] * spatial_dims
     if op.kind == "conv":
-        return node("Conv", inputs, [output], strides=strides, pads=[op.padding] * 2 * rank, group=op.groups)
+        return node("Conv", inputs, [output], strides=strides, pads=[op.padding] * 2 * spatial_dims, group=op.groups)
     kind = {"max_pool": "MaxPool", "avg_pool": "AveragePool"}[op.kind]
-    return node(kind, inputs, [output], strides=strides, kernel_shape=[op.window] * rank)
+    return node(kind, inputs, [output], strides=strides, kernel_shape=[op.window] * spatial_dims)
 
 
 def _graph(op: Op, inputs: Sequence[Array], device: str) -> tuple[list[bytes], dict[str, Array]]:
-    """Return the nodes of an operation and what to feed them."""
+    """Return the nodes of an operation, and the arrays to feed them by name.
+
+    Most tensors have names of one letter, so that a string such as "ab" serves as a list of names.
+    """
     feeds = dict(zip("abcdef", inputs))
     if op.kind == "matmul":
         return [node("MatMul", "ab", "y")], feeds
@@ -44,16 +48,28 @@ def _graph(op: Op, inputs: Sequence[Array], device: str) -> tuple[list[bytes], d
     if op.kind == "fft":
         return [node("DFT", "a", "y", axis=1, onesided=1)], {"a": inputs[0][..., None]}
     if op.kind == "lstm":
-        x, h, c, *weights = inputs
-        # ONNX orders the gates input, output, forget, cell, and has two biases.
-        wx, wh, b = (np.concatenate([np.split(weight, 4)[gate] for gate in (0, 3, 1, 2)]) for weight in weights)
-        feeds = {"x": x, "w": wx, "r": wh, "b": np.concatenate([b, np.zeros_like(b)]), "h": h, "c": c}
-        step = node("LSTM", ["x", "w", "r", "b", "", "h", "c"], ["all", "H", "C"], hidden_size=h.shape[1])
-        return [step, node("Concat", "HC", "y", axis=0)], {name: array[None] for name, array in feeds.items()}
+        return _lstm_graph(inputs)
     return [_layer(op, list(feeds), "y", inputs[0].ndim - 2)], feeds
 
 
+def _lstm_graph(inputs: Sequence[Array]) -> tuple[list[bytes], dict[str, Array]]:
+    """Return the nodes of one LSTM step, and the arrays to feed them by name."""
+    x, h, c, *weights = inputs
+    wx, wh, b = (_in_onnx_gate_order(weight) for weight in weights)
+    biases = np.concatenate([b, np.zeros_like(b)])  # ONNX has two
+    feeds = {"x": x, "w": wx, "r": wh, "b": biases, "h": h, "c": c}
+    step = node("LSTM", ["x", "w", "r", "b", "", "h", "c"], ["all", "H", "C"], hidden_size=h.shape[1])
+    return [step, node("Concat", "HC", "y", axis=0)], {name: array[None] for name, array in feeds.items()}
+
+
+def _in_onnx_gate_order(weight: Array) -> Array:
+    """Reorder an LSTM's weights from the reference's gates to ONNX's: input, output, forget, cell."""
+    return np.concatenate([np.split(weight, 4)[gate] for gate in (0, 3, 1, 2)])
+
+
 class OnnxRuntime(Adapter):
+    """ONNX Runtime with one execution provider, the CPU's or CUDA's."""
+
     differentiates = False
 
     def __init__(self, device: str) -> None:
@@ -61,6 +77,7 @@ class OnnxRuntime(Adapter):
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # older releases have no setting for it
 
     def build(self) -> Build:
+        """Describe the CUDA provider. Its versions of CUDA and cuDNN are read from the libraries that it links to."""
         provider = _BINARIES / "libonnxruntime_providers_cuda.so"
         if _PROVIDERS["gpu"] not in onnxruntime.get_available_providers() or not provider.exists():
             raise Failed(f"onnxruntime {onnxruntime.__version__} is a CPU-only build, with no CUDAExecutionProvider.")
@@ -98,10 +115,14 @@ class OnnxRuntime(Adapter):
             session.disable_fallback()
             (result,) = session.run(["y"], feeds)
             events = json.loads(Path(session.end_profiling()).read_text())
-        ran = [event["args"] for event in events if event.get("cat") == "Node" and "provider" in event["args"]]
-        devices = {name: device for device, name in _PROVIDERS.items()}
-        places = [devices.get(each["provider"], each["provider"]) for each in ran]
-        return Computed([result.astype(np.float32)], places, str(result.dtype), _FORWARD)
+        executed_nodes = [
+            event["args"] for event in events if event.get("cat") == "Node" and "provider" in event["args"]
+        ]
+        device_by_provider = {name: device for device, name in _PROVIDERS.items()}
+        devices_used = [
+            device_by_provider.get(executed["provider"], executed["provider"]) for executed in executed_nodes
+        ]
+        return Computed([result.astype(np.float32)], devices_used, str(result.dtype), _FORWARD)
 
     def run(
         self,
@@ -122,7 +143,7 @@ class OnnxRuntime(Adapter):
 
 
 class _Trainer(Trainer):
-    """Trains in NumPy, then holds ONNX Runtime's inference against NumPy's."""
+    """The suite's network, trained in NumPy. ONNX Runtime's inference is then held against NumPy's."""
 
     def __init__(self, adapter: OnnxRuntime, weights: Sequence[Array]) -> None:
         self._adapter = adapter
@@ -141,6 +162,7 @@ class _Trainer(Trainer):
         feeds = {"x0": images, **{f"w{n}": weight for n, weight in enumerate(self._network.weights)}}
         computed = self._adapter.infer(nodes, feeds, "float32")
         cases.require_device("The network", computed.devices, self._adapter.device)
-        expected, tolerance = self._network.forward(images)[0], cases.TOLERANCE["float32"]
+        expected, _ = self._network.forward(images)
+        tolerance = cases.TOLERANCE["float32"]
         cases.require_close("The network's output", computed.arrays[0], expected, tolerance, self._adapter.device)
         return computed._replace(stand_in="trained and timed in NumPy; ONNX Runtime ran the held-out inference")

@@ -1,4 +1,4 @@
-"""TensorFlow."""
+"""The adapter for TensorFlow, whose images are channels-last where the suite's are channels-first."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ def _lstm(x: Array, h: Array, c: Array, wx: Array, wh: Array, b: Array) -> Array
 
 
 def _fft(x: Array) -> Array:
+    """Take the real FFT. Fail if eager execution moved it to another device."""
     spectrum = tf.signal.rfft(x)
     # Soft placement moves an operation that has no GPU kernel, and the ones that follow would hide that.
     if tf.executing_eagerly() and spectrum.backing_device != x.backing_device:
@@ -38,9 +39,11 @@ def _fft(x: Array) -> Array:
 
 
 def _conv(op: Op, x: Array, w: Array) -> Array:
-    padded = tf.pad(x, [(0, 0), *[(op.padding, op.padding)] * (len(x.shape) - 2), (0, 0)])
-    conv = tf.nn.conv3d if len(x.shape) == 5 else tf.nn.conv2d
-    return conv(padded, w, [1, *[op.stride] * (len(x.shape) - 2), 1], "VALID")
+    """Convolve channels-last images in two or three dimensions."""
+    spatial_dims = len(x.shape) - 2
+    padded = tf.pad(x, [(0, 0), *[(op.padding, op.padding)] * spatial_dims, (0, 0)])
+    conv = tf.nn.conv3d if spatial_dims == 3 else tf.nn.conv2d
+    return conv(padded, w, [1, *[op.stride] * spatial_dims, 1], "VALID")
 
 
 def _apply(op: Op, *inputs: Array) -> Array:
@@ -58,6 +61,7 @@ def _apply(op: Op, *inputs: Array) -> Array:
 
 
 def _with_gradients(op: Op, inputs: Sequence[Array], cotangent: Array) -> list[Array]:
+    """Return an operation's result, followed by the gradient of each input."""
     with tf.GradientTape() as tape:
         tape.watch(inputs)
         result = _apply(op, *inputs)
@@ -72,11 +76,14 @@ def _axes(rank: int, is_filter: bool = False) -> list[int]:
 
 
 def _computed(tensors: Sequence[Array]) -> Computed:
+    """Copy tensors to NumPy and note where they were."""
     devices = [tf.DeviceSpec.from_string(tensor.backing_device).device_type.lower() for tensor in tensors]
     return Computed([tensor.numpy().astype(np.float32) for tensor in tensors], devices, tensors[0].dtype.name)
 
 
 class TensorFlow(Adapter):
+    """TensorFlow without TF32, taking GPU memory only as it needs it."""
+
     def __init__(self, device: str) -> None:
         super().__init__(device)
         tf.config.experimental.enable_tensor_float_32_execution(False)
@@ -86,6 +93,7 @@ class TensorFlow(Adapter):
             tf.config.experimental.set_memory_growth(gpu, True)
 
     def place(self, index: int = 0) -> Array:
+        """Return a context in which operations run on device number `index`."""
         return tf.device(f"/{self.device.upper()}:{index}")
 
     def build(self) -> Build:
@@ -106,8 +114,8 @@ class TensorFlow(Adapter):
         build = self.build()
         cudnn = loader.locate(f"libcudnn.so.{build.cudnn_major}", _FRAMEWORK)
         # Where TensorFlow exports its own way into cuDNN, ask through that.
-        through = _FRAMEWORK if hasattr(ctypes.CDLL(_FRAMEWORK), "cudnnGetVersion") else cudnn
-        return Versions(tf.__version__, loader.runtime_version(build), loader.cudnn_version_of(through))
+        asked_library = _FRAMEWORK if hasattr(ctypes.CDLL(_FRAMEWORK), "cudnnGetVersion") else cudnn
+        return Versions(tf.__version__, loader.runtime_version(build), loader.cudnn_version_of(asked_library))
 
     def gpu_count(self) -> int:
         return len(tf.config.list_logical_devices("GPU"))
@@ -126,23 +134,28 @@ class TensorFlow(Adapter):
         function = functools.partial(_with_gradients, op)
         if compiled or op.groups > 1:  # only XLA has a grouped conv's gradients on the CPU; Keras does the same
             function = tf.function(function, jit_compile=True, autograph=False)
-        orders = [_axes(cotangent.ndim), *(_axes(x.ndim, is_filter=at == 1) for at, x in enumerate(inputs))]
+        # The result has the layout of the cotangent, and each gradient that of its input.
+        orders = [_axes(cotangent.ndim)]
+        orders += [_axes(array.ndim, is_filter=position == 1) for position, array in enumerate(inputs)]
         with self.place(index):
             dy, *tensors = (
                 tf.cast(array.transpose(order).astype(np.float32), dtype)
                 for array, order in zip([cotangent, *inputs], orders)
             )
             computed = _computed(function(tensors, dy))
-        return computed._replace(arrays=[x.transpose(np.argsort(order)) for x, order in zip(computed.arrays, orders)])
+        channels_first = [array.transpose(np.argsort(order)) for array, order in zip(computed.arrays, orders)]
+        return computed._replace(arrays=channels_first)
 
     def trainer(self, weights: Sequence[Array]) -> Trainer:
         return _Trainer(self, weights)
 
     def compile_kernel(self, target: str) -> str | None:
+        """Try XLA's tools, then XLA itself. The tools stand in unless the GPU in use is the target."""
         stand_in = toolchain.xla_compile([str(_PACKAGE.parent / "nvidia" / "cuda_nvcc")], target)
         return None if self.compiles_on_gpu(target) else stand_in
 
     def join(self, peers: Peers) -> str | None:
+        """Join a MultiWorkerMirroredStrategy, over NCCL on GPUs and over a ring on the CPU."""
         workers = [f"127.0.0.1:{port}" for port in peers.ports]
         task = {"type": "worker", "index": peers.rank}
         os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": workers}, "task": task})
@@ -162,13 +175,16 @@ class TensorFlow(Adapter):
 
 
 def _logits(weights: Sequence[Array], x: Array) -> Array:
+    """Return the network's outputs for channels-first images."""
     x = tf.transpose(x, _axes(4))
     for filters in weights[:2]:
-        x = tf.nn.relu(_apply(network.POOL, _apply(network.CONV, x, tf.transpose(filters, _axes(4, is_filter=True)))))
+        x = _apply(network.CONV, x, tf.transpose(filters, _axes(4, is_filter=True)))
+        x = tf.nn.relu(_apply(network.POOL, x))
     return tf.reshape(tf.transpose(x, [0, 3, 1, 2]), (-1, network.FEATURES)) @ weights[2]
 
 
 def _step(weights: Sequence[Array], velocities: Sequence[Array], images: Array, labels: Array) -> tuple[Array, ...]:
+    """Return a batch's loss, and the weights and the velocities after one step of training on it."""
     with tf.GradientTape() as tape:
         tape.watch(weights)
         loss = tf.reduce_mean(tf.nn.softmax_cross_entropy_with_logits(labels, _logits(weights, images)))
@@ -176,17 +192,21 @@ def _step(weights: Sequence[Array], velocities: Sequence[Array], images: Array, 
 
 
 class _Trainer(Trainer):
+    """The suite's network, with its training step traced by `tf.function`."""
+
     def __init__(self, adapter: TensorFlow, weights: Sequence[Array]) -> None:
         self._place = adapter.place
         with self._place():
-            self._state = [[tf.identity(weight * scale) for weight in weights] for scale in (1, 0)]
+            self._weights = [tf.identity(weight * 1) for weight in weights]
+            self._velocities = [tf.identity(weight * 0) for weight in weights]
         self._step = tf.function(_step, autograph=False)
 
     def step(self, images: Array, labels: Array) -> float:
         with self._place():
-            loss, *self._state = self._step(*self._state, tf.constant(images), tf.constant(labels))
+            outputs = self._step(self._weights, self._velocities, tf.constant(images), tf.constant(labels))
+        loss, self._weights, self._velocities = outputs
         return float(loss)
 
     def logits(self, images: Array) -> Computed:
         with self._place():
-            return _computed([_logits(self._state[0], tf.constant(images))])
+            return _computed([_logits(self._weights, tf.constant(images))])

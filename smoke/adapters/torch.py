@@ -1,4 +1,4 @@
-"""PyTorch."""
+"""The adapter for PyTorch."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from smoke.adapters.base import Adapter, Build, Computed, Peers, Trainer, Versio
 from smoke.outcome import Failed
 from smoke.reference import Array, Op
 
-_TRITON_SINCE = (7, 0)
+_TRITON_SINCE = (7, 0)  # the lowest compute capability that Triton builds for
 
 
 def _pointwise(a: Array, b: Array) -> Array:
@@ -24,7 +24,7 @@ def _pointwise(a: Array, b: Array) -> Array:
 
 
 def _lstm(x: Array, h: Array, c: Array, wx: Array, wh: Array, b: Array) -> Array:
-    # What torch.nn.LSTM calls, and cuDNN serves: one layer with biases, in training mode.
+    """Take one LSTM step through what torch.nn.LSTM calls and cuDNN serves: one layer with biases, in training mode."""
     _, h, c = torch.lstm(
         x[None], (h[None], c[None]), [wx, wh, b, torch.zeros_like(b)], True, 1, 0.0, True, False, False
     )
@@ -32,6 +32,7 @@ def _lstm(x: Array, h: Array, c: Array, wx: Array, wh: Array, b: Array) -> Array
 
 
 def _apply(op: Op, *inputs: Array) -> Array:
+    """Apply an operation with PyTorch's own functions."""
     if op.kind == "conv":
         conv = functional.conv3d if inputs[0].dim() == 5 else functional.conv2d
         return conv(*inputs, stride=op.stride, padding=op.padding, groups=op.groups)
@@ -47,13 +48,14 @@ def _apply(op: Op, *inputs: Array) -> Array:
 
 
 def _computed(tensors: Sequence[Array], stand_in: str | None = None) -> Computed:
+    """Copy tensors to NumPy and note where they were."""
     devices = [{"cuda": "gpu"}.get(tensor.device.type, tensor.device.type) for tensor in tensors]
     arrays = [tensor.detach().cpu().float().numpy() for tensor in tensors]
     return Computed(arrays, devices, str(tensors[0].dtype).replace("torch.", ""), stand_in)
 
 
 def _why_no_compile() -> str | None:
-    """Return why this release has no torch.compile on this Python, if it hasn't."""
+    """Return the reason why this torch has no torch.compile on this Python, or None if it has one."""
     if not hasattr(torch, "compile"):
         return "this torch has no torch.compile"
     if release(torch.__version__) >= (2, 4) and torch_triton.installed():
@@ -68,6 +70,8 @@ def _why_no_compile() -> str | None:
 
 
 class Torch(Adapter):
+    """PyTorch without TF32."""
+
     def __init__(self, device: str) -> None:
         super().__init__(device)
         if hasattr(torch.backends, "fp32_precision"):
@@ -77,6 +81,7 @@ class Torch(Adapter):
             torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
 
     def put(self, array: Array, dtype: str = "float32", index: int = 0) -> Array:
+        """Copy a NumPy array to device number `index`."""
         place = f"cuda:{index}" if self.device == "gpu" else "cpu"
         return torch.from_numpy(np.array(array, np.float32)).to(place, getattr(torch, dtype))
 
@@ -88,8 +93,10 @@ class Torch(Adapter):
         binary = os.path.join(folder, names[0])  # torch 1.13 may keep its kernels in a library of their own
         cudnn_major = torch._C._cudnn.getCompileVersion()[0]
         components = ["cuda-runtime", "cublas", "cudnn"]
-        lazy = [name for name in ("libtorch_cuda_linalg.so", "libcaffe2_nvrtc.so") if name in os.listdir(folder)]
-        plugins = [os.path.join(folder, name) for name in lazy]
+        opened_later = [
+            name for name in ("libtorch_cuda_linalg.so", "libcaffe2_nvrtc.so") if name in os.listdir(folder)
+        ]
+        plugins = [os.path.join(folder, name) for name in opened_later]
         return Build(release(torch.version.cuda)[0], cudnn_major, components, binary, [binary], plugins=plugins)
 
     def versions(self) -> Versions:
@@ -97,8 +104,10 @@ class Torch(Adapter):
         torch.from_numpy(np.ones(1)).numpy()  # raises where torch was built for another NumPy
         cudnn = cudnn_version(torch.backends.cudnn.version())
         (name,) = loader.library_names(build, ["cuda-runtime"])
-        bundled = os.path.samefile(os.path.dirname(loader.locate(name, build.loader)), os.path.dirname(build.loader))
-        return Versions(str(torch.__version__), torch.version.cuda if bundled else loader.runtime_version(build), cudnn)
+        runtime_folder = os.path.dirname(loader.locate(name, build.loader))
+        is_bundled = os.path.samefile(runtime_folder, os.path.dirname(build.loader))
+        cuda = torch.version.cuda if is_bundled else loader.runtime_version(build)
+        return Versions(str(torch.__version__), cuda, cudnn)
 
     def gpu_count(self) -> int:
         torch.cuda.init()
@@ -114,11 +123,16 @@ class Torch(Adapter):
         index: int = 0,
     ) -> Computed:
         tensors = [self.put(array, dtype, index).requires_grad_() for array in inputs]
-        result, stand_in = self._run_compiled(tensors) if compiled else (_apply(op, *tensors), None)
+        if compiled:
+            result, stand_in = self._run_compiled(tensors)
+        else:
+            result = _apply(op, *tensors)
+            stand_in = None
         gradients = torch.autograd.grad(result, tensors, self.put(cotangent, dtype, index))
         return _computed([result, *gradients], stand_in)
 
     def _run_compiled(self, tensors: Sequence[Array]) -> tuple[Array, str | None]:
+        """Run the pointwise operation through torch.compile, or else a trace. Return its result and any stand-in."""
         obstacle = _why_no_compile()
         if not obstacle and self.device == "gpu" and driver.capability() < _TRITON_SINCE:
             obstacle = "torch.compile needs compute capability 7.0"
@@ -127,12 +141,12 @@ class Torch(Adapter):
         from torch._inductor import config
 
         # Worker pools, precompiled headers and probing for vector instructions pay off only over many kernels.
-        quick: list[tuple[Any, str, object]] = [
+        quick_settings: list[tuple[Any, str, object]] = [
             (config, "compile_threads", 1),
             (config, "cpp_cache_precompile_headers", False),
             (config.cpp, "vec_isa_ok", False),
         ]
-        for section, name, value in quick:
+        for section, name, value in quick_settings:
             if hasattr(section, name):
                 setattr(section, name, value)
         result = torch.compile(_pointwise, fullgraph=True)(*tensors)
@@ -144,6 +158,7 @@ class Torch(Adapter):
         return _Trainer(self, weights)
 
     def compile_kernel(self, target: str) -> str | None:
+        """Build a kernel with Triton. NVRTC stands in where torch.compile or Triton can't serve."""
         obstacle = _why_no_compile()
         if not obstacle and release(target) < _TRITON_SINCE:
             obstacle = "Triton needs compute capability 7.0"
@@ -161,6 +176,7 @@ class Torch(Adapter):
             torch_triton.check_launcher_toolchain()
 
     def cudnn_calls(self, op: Op, inputs: Sequence[Array], cotangent: Array) -> list[str]:
+        """Run an operation under the profiler, and return the cuDNN convolutions that it records."""
         with torch.autograd.profiler.profile() as profile:
             self.run(op, inputs, cotangent)
         return [event.name for event in profile.function_events if "cudnn_convolution" in event.name]
@@ -182,6 +198,8 @@ class Torch(Adapter):
 
 
 class _Trainer(Trainer):
+    """The suite's network, run eagerly."""
+
     def __init__(self, adapter: Torch, weights: Sequence[Array]) -> None:
         self._put = adapter.put
         self._weights = [self._put(weight) for weight in weights]

@@ -1,4 +1,4 @@
-"""Triton, the compiler behind torch.compile on a GPU, tried without one."""
+"""Tries Triton, the compiler behind torch.compile on a GPU, in ways that need no GPU."""
 
 from __future__ import annotations
 
@@ -26,15 +26,17 @@ def smoke_kernel(x):
     at = x + tl.arange(0, 64)
     tl.store(at, tl.erf(tl.load(at)) + {number})
 """
+_WARP_SIZE = 32
 _LAUNCHER = "#include <Python.h>\nPyObject *launch(void) { return PyLong_FromLong(0); }\n"
 
 
 def installed() -> bool:
+    """Tell whether Triton is installed, without importing it."""
     return importlib.util.find_spec("triton") is not None
 
 
 def compile_kernel(target: str) -> str | None:
-    """Build a kernel for a compute capability. Return any stand-in."""
+    """Build a kernel for a compute capability. Return what stood in for Triton's compiler, or None."""
     import triton
 
     if release(triton.__version__) < (3,):
@@ -47,16 +49,19 @@ def compile_kernel(target: str) -> str | None:
         path.write_text(_KERNEL.format(number=secrets.randbits(30)))
         spec = importlib.util.spec_from_file_location(path.stem, path)
         assert spec and spec.loader
-        module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+        module = importlib.util.module_from_spec(spec)
+        sys.modules[path.stem] = module
         spec.loader.exec_module(module)
         source = ASTSource(module.smoke_kernel, {"x": "*fp32"})
-        kernel = triton.compile(source, target=GPUTarget("cuda", toolchain.architecture(target), 32))
+        kernel = triton.compile(source, target=GPUTarget("cuda", toolchain.architecture(target), _WARP_SIZE))
         toolchain.require_cubin(kernel.asm["cubin"], "Triton")
     return None
 
 
 def _try_tools(package: Path, target: str) -> str:
-    ptxas, libdevice = (next(package.rglob(name), None) for name in ("ptxas", "libdevice.10.bc"))
+    """Try the ptxas and the libdevice in Triton's package. Return a note of this as a stand-in for Triton."""
+    ptxas = next(package.rglob("ptxas"), None)
+    libdevice = next(package.rglob("libdevice.10.bc"), None)
     if not ptxas or not libdevice:
         raise Failed(f"{'libdevice' if ptxas else 'ptxas'} not found under {package}.")
     toolchain.require_libdevice(libdevice)
@@ -65,7 +70,10 @@ def _try_tools(package: Path, target: str) -> str:
 
 
 def check_launcher_toolchain() -> None:
-    """Triton builds a C extension to launch each kernel, and finds the driver with ldconfig."""
+    """Fail unless a C extension can be built and ldconfig runs.
+
+    Triton builds such an extension to launch each kernel, and finds the driver with ldconfig.
+    """
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     if not compiler:
         raise Failed("Failed to find C compiler: Triton needs gcc or clang on PATH.")

@@ -9,10 +9,11 @@ from smoke.outcome import Failed, Passed
 from smoke.plan import Probe
 
 
-def probe(asked: Probe) -> Passed:
-    said = toolchain.run(asked.command)
-    shown = " ".join(said.split())[:200]
-    version = re.fullmatch(r"(?:.*=)?(\d+(?:\.\d+)*)", asked.value)
-    if version and not re.search(rf"(?<![\d.]){re.escape(version.group(1))}(?!\d)", said):
-        raise Failed(f"The cell names {asked.value}, but {asked.command[0]} says: {shown}")
-    return Passed(f"{asked.command[0]} says: {shown}")
+def probe(axis: Probe) -> Passed:
+    """Run an axis's command. If the cell's value is a version, or NAME=VERSION, the output has to show it."""
+    output = toolchain.run(axis.command)
+    shown = " ".join(output.split())[:200]
+    version = re.fullmatch(r"(?:.*=)?(\d+(?:\.\d+)*)", axis.value)
+    if version and not re.search(rf"(?<![\d.]){re.escape(version.group(1))}(?!\d)", output):
+        raise Failed(f"The cell names {axis.value}, but {axis.command[0]} says: {shown}")
+    return Passed(f"{axis.command[0]} says: {shown}")

@@ -16,22 +16,34 @@ def driver_environment() -> dict[str, str]:
     kept = {name: os.environ[name] for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER") if name in os.environ}
     folders = os.environ.get("LD_LIBRARY_PATH", "").split(":")
     with_driver = [folder for folder in folders if folder and os.path.exists(os.path.join(folder, driver.LIBRARY))]
-    return {**kept, "LD_LIBRARY_PATH": ":".join(with_driver)} if with_driver else kept
+    if with_driver:
+        kept["LD_LIBRARY_PATH"] = ":".join(with_driver)
+    return kept
+
+
+def _checks_to_repeat(plan: Plan) -> list[str]:
+    """Return the checks that have to work in an empty environment."""
+    names = ["versions", "libraries", "compile"]
+    if plan.recipe:
+        planned = [name for name in names if name in plan.checks]
+        numerical = [name for name in plan.recipe.numerical if name in plan.checks]
+        return planned + numerical[:1]
+    if plan.device == "gpu":
+        names.append("conv")
+    return names
 
 
 def clean_env(adapter: Adapter, plan: Plan) -> Passed:
-    names = ["versions", "libraries", "compile", *(["conv"] if plan.device == "gpu" else [])]
-    if plan.recipe:
-        numerical = [name for name in plan.recipe.numerical if name in plan.checks]
-        names = [*(name for name in names[:3] if name in plan.checks), *numerical[:1]]
+    """Repeat some checks with only the driver's variables set. None may fail, and the same versions have to load."""
     by_full_path = dataclasses.replace(plan, python=None)  # there is no PATH to find Python on
-    results = list(runner.run_in_worker(by_full_path, names, driver_environment(), leader=False))
-    last = results[-1]
+    reports = list(runner.run_in_worker(by_full_path, _checks_to_repeat(plan), driver_environment(), leader=False))
+    last = reports[-1]  # a worker stops at its first failure
     if last["status"] == "fail":
         raise Failed(f"With an empty environment, {last['name']} fails: {last['detail']}", last["data"])
+    versions_report = reports[0]
     for key, usual in adapter.versions()._asdict().items():
-        bare = results[0]["data"][key]
+        bare = versions_report["data"][key]
         if bare != usual:
             raise Failed(f"With an empty environment, the {key} version is {bare} instead of {usual}.")
-    passed = ", ".join(result["name"] for result in results if result["status"] == "pass")
+    passed = ", ".join(report["name"] for report in reports if report["status"] == "pass")
     return Passed(f"With an empty environment and uid {os.getuid()}, these pass: {passed}.", last["device"])

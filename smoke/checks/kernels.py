@@ -13,7 +13,9 @@ from smoke.plan import Plan
 def _check(
     adapter: Adapter, title: str, chosen: Sequence[cases.Case], dtype: str = "float32", compiled: bool = False
 ) -> Passed:
-    errors, notes = [], []
+    """Compute the cases and judge each answer. `title` names them in the detail of a pass."""
+    errors = []
+    notes = []
     for case in chosen:
         problem = cases.pose(case)
         computed = adapter.run(case.op, problem.inputs, problem.cotangent, dtype, compiled)
@@ -49,6 +51,7 @@ def lstm(adapter: Adapter, plan: Plan) -> Passed:
 
 
 def _half_precision(adapter: Adapter, dtype: str, since: tuple[int, int]) -> Passed:
+    """Check a convolution and a matrix product in a type that GPUs have from compute capability `since`."""
     if adapter.device == "gpu" and driver.capability() < since:
         raise Unavailable("{} needs compute capability {}.{}.".format(dtype, *since))
     return _check(adapter, f"Convolution and a matrix product in {dtype}", [cases.CONV, cases.MATMUL], dtype)
@@ -63,12 +66,14 @@ def bfloat16(adapter: Adapter, plan: Plan) -> Passed:
 
 
 def jit(adapter: Adapter, plan: Plan) -> Passed:
+    """Check the same function twice: run eagerly, and through the framework's compiler."""
     _check(adapter, "Eager code", [cases.POINTWISE])
     case = cases.POINTWISE._replace(label=f"compiled {cases.POINTWISE.label}")
     return _check(adapter, "Compiled and eager code both", [case], compiled=True)
 
 
 def cudnn_used(adapter: Adapter, plan: Plan) -> Passed:
+    """Check that the framework calls cuDNN for a convolution, and that the convolution is right."""
     if plan.device != "gpu":
         raise Unavailable("cuDNN serves only GPU runs.")
     problem = cases.pose(cases.CONV)

@@ -14,16 +14,18 @@ from smoke.plan import Plan
 
 
 def one_process(adapter: Adapter, plan: Plan) -> Passed:
-    other = plan.partner
-    if other is None:
+    """Check both frameworks in this process, and in a worker that imports them in the other order."""
+    partner = plan.partner
+    if partner is None:
         raise Unavailable("The plan has no second framework.")
-    if ONE_PROCESS in plan.checks:  # the other order, before this process takes a GPU
-        swapped = replace(other, partner=replace(plan, partner=None))
-        (result,) = runner.run_in_worker(swapped, [ONE_PROCESS], os.environ, leader=False)
-        if result["status"] != "pass":
-            raise Failed(f"With {other.framework} imported first: {result['detail']}", result["data"])
-    second = load_adapter(other)
-    for each, its_plan in ((adapter, plan), (second, other), (adapter, plan)):
-        versions.versions(each, its_plan)
-        devices.compute_planned(each, its_plan)
-    return Passed(f"{plan.framework} and {other.framework} work in one process, imported in either order.")
+    # The other order goes first, before this process takes a GPU. A partner's plan lacks the check, so that ends it.
+    if ONE_PROCESS in plan.checks:
+        swapped = replace(partner, partner=replace(plan, partner=None))
+        (report,) = runner.run_in_worker(swapped, [ONE_PROCESS], os.environ, leader=False)
+        if report["status"] != "pass":
+            raise Failed(f"With {partner.framework} imported first: {report['detail']}", report["data"])
+    partner_adapter = load_adapter(partner)
+    for current_adapter, current_plan in ((adapter, plan), (partner_adapter, partner), (adapter, plan)):
+        versions.versions(current_adapter, current_plan)
+        devices.compute_planned(current_adapter, current_plan)
+    return Passed(f"{plan.framework} and {partner.framework} work in one process, imported in either order.")

@@ -1,10 +1,11 @@
-"""shared-device and multi-gpu: several processes at once."""
+"""shared-device and multi-gpu: several processes, called ranks, compute at once. Their work is in `smoke.rank`."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import os
+import signal
 import socket
 import tempfile
 import time
@@ -21,13 +22,17 @@ from smoke.process import Child
 # The ranks talk over the loopback interface, which is all that a container without a network has.
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_DEBUG": "WARN"}
 
+# A rank that is still running, or that ended in one of these ways, is less likely to have caused the others' failure.
+_BYSTANDER_CODES = (None, 0, 1, -signal.SIGABRT)
+
 
 def _free_ports(count: int) -> list[int]:
+    """Return different ports that are free on the loopback interface."""
     with contextlib.ExitStack() as stack:
         sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for each in sockets:
-            each.bind(("127.0.0.1", 0))
-        return [each.getsockname()[1] for each in sockets]
+        for listener in sockets:
+            listener.bind(("127.0.0.1", 0))
+        return [listener.getsockname()[1] for listener in sockets]
 
 
 def _gpu_ids() -> list[str]:
@@ -37,7 +42,7 @@ def _gpu_ids() -> list[str]:
     return chosen.split(",")[:count] if chosen else [str(index) for index in range(count)]
 
 
-def _outcome(number: int, child: Child, folder: str) -> dict[str, Any] | None:
+def _report_of(number: int, child: Child, folder: str) -> dict[str, Any] | None:
     """Return a rank's report, or None while it works. Raise if it died without one."""
     ended = child.ended()
     path = rank.report_path(folder, number)
@@ -51,14 +56,15 @@ def _outcome(number: int, child: Child, folder: str) -> dict[str, Any] | None:
 
 
 def _await_reports(children: Sequence[Child], folder: str) -> list[dict[str, Any]]:
+    """Wait until every rank has passed and return their reports. Raise as soon as one fails, skips or dies."""
     while True:
         time.sleep(process.POLL_SECONDS)
         if any(child.ended() for child in children):
             # One death brings the other ranks down, some by SIGABRT. Let them fall, then blame the likeliest first.
             for child in children:
                 child.wait(0.5)
-        suspects = sorted(enumerate(children), key=lambda pair: pair[1].code in (None, 0, 1, -6))
-        reports = {number: _outcome(number, child, folder) for number, child in suspects}
+        suspects_first = sorted(range(len(children)), key=lambda number: children[number].code in _BYSTANDER_CODES)
+        reports = {number: _report_of(number, children[number], folder) for number in suspects_first}
         for number, report in reports.items():
             if report and report["status"] == "fail":
                 raise Failed(f"Rank {number}: {report['detail']}", report["data"], report["device"])
@@ -71,22 +77,26 @@ def _await_reports(children: Sequence[Child], folder: str) -> list[dict[str, Any
 def _run_ranks(task: str, plan: Plan, gpus: Sequence[str]) -> list[dict[str, Any]]:
     """Run one process for each entry of `gpus`, seeing that GPU alone. Return their reports if all passed."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        job = Path(folder, "job.json")
-        job.write_text(json.dumps(rank.Job(task, asdict(plan), _free_ports(len(gpus)))))
+        assignment_path = Path(folder, "job.json")
+        assignment = rank.Assignment(task, asdict(plan), _free_ports(len(gpus)))
+        assignment_path.write_text(json.dumps(assignment))
         inherited = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
         children = []
         for number, gpu in enumerate(gpus):
             environment = {**inherited, **_LOOPBACK, "CUDA_VISIBLE_DEVICES": gpu}
-            children.append(stack.enter_context(Child(worker.rank_command(str(job), number), environment, False)))
+            command = worker.rank_command(str(assignment_path), number)
+            children.append(stack.enter_context(Child(command, environment, leader=False)))
         return _await_reports(children, folder)
 
 
 def _passed(detail: str, reports: Sequence[dict[str, Any]]) -> Passed:
+    """Combine the reports of ranks that all passed into the check's outcome."""
     notes = stand_in(report["data"].get("stand_in") for report in reports)
     return Passed(detail, reports[0]["device"], {"processes": len(reports), **notes})
 
 
 def shared_device(adapter: Adapter, plan: Plan) -> Passed:
+    """Check that two processes compute correctly on one device at the same time."""
     if plan.device == "gpu" and driver.is_exclusive():
         raise Unavailable("This GPU is set to take one process at a time.")
     gpu = _gpu_ids()[0] if plan.device == "gpu" else ""
@@ -95,6 +105,7 @@ def shared_device(adapter: Adapter, plan: Plan) -> Passed:
 
 
 def multi_gpu(adapter: Adapter, plan: Plan) -> Passed:
+    """Check that one process per GPU, or two on the CPU, compute a slice of a batch each and sum their gradients."""
     gpus = _gpu_ids() if plan.device == "gpu" else ["", ""]
     if len(gpus) < 2:
         raise Unavailable("Fewer than two GPUs are visible.")

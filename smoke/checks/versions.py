@@ -12,7 +12,10 @@ from smoke.plan import Plan
 
 
 def matches(loaded: str | None, expected: str) -> bool:
-    """Compare by component, as far as the expected version goes. A local label such as +cu128 counts if expected."""
+    """Tell whether a loaded version is the expected one, in as many components as the expected one has.
+
+    A local label such as +cu128 counts only if the expected version has one.
+    """
     if loaded is None:
         return False
     if "+" in expected:
@@ -22,12 +25,15 @@ def matches(loaded: str | None, expected: str) -> bool:
 
 
 def versions(adapter: Adapter, plan: Plan) -> Passed:
+    """Check the loaded versions against the plan, and that the framework's CUDA libraries load."""
     loaded = {**adapter.versions()._asdict(), "python": platform.python_version()}
     titles = {"framework": plan.framework, "cuda": "CUDA", "cudnn": "cuDNN", "python": "Python"}
     wrong = []
     for key, title in titles.items():
+        if key == "framework" and loaded[key] is None:  # the recipe has no way to ask for it
+            continue
         expected = getattr(plan.expect, key)
-        if expected and not (key == "framework" and loaded[key] is None) and not matches(loaded[key], expected):
+        if expected and not matches(loaded[key], expected):
             wrong.append(f"{title} {loaded[key] or 'none'} is loaded, but {expected} is expected")
     if wrong:
         raise Failed("; ".join(wrong) + ".", loaded)
