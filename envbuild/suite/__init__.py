@@ -1,1 +1,1 @@
-"""The host's side of the smoke suite: what to ask of an image, how to run it there, and what the answers amount to."""
+"""The host's side of the smoke suite: what to ask of an image, on which device and data, and how to grade it."""

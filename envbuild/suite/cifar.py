@@ -1,4 +1,4 @@
-"""CIFAR-10: finding it, knowing it for the official data by its hash, and cutting it to the size of one run."""
+"""Finds CIFAR-10, recognises the official archive by its hash, and cuts the data to the size of one run."""
 
 from __future__ import annotations
 
@@ -24,17 +24,27 @@ VARIABLE = "ENVBUILD_CIFAR10"
 URL = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"
 SHA256 = "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
 SIZE = 170_052_171
-RECORD = 1 + 3 * 32 * 32
+RECORD = 1 + 3 * 32 * 32  # the bytes of a label and three colour planes
 HELD_OUT = 1000
-LEAST = (1000, 200)  # training and test images; with fewer, the suite can't tell learning from luck
+
+# With fewer images, the suite can't tell learning from luck.
+LEAST_TRAINING_IMAGES = 1000
+LEAST_TEST_IMAGES = 200
+
+_HIGHEST_LABEL = 9
 _BATCH = re.compile(r"(data_batch_\d|test_batch)\.bin")
-_RETRY_AFTER = 24 * 3600
+_RETRY_AFTER_SECONDS = 24 * 3600
 
 
 class Dataset:
+    """The images that the cifar10 check trains on.
+
+    `source` is an archive or a folder of batches. Without one the suite generates images, and `why` gives the reason.
+    """
+
     def __init__(self, source: Path | None = None, why: str = "") -> None:
-        """With no source, the suite generates images, for the reason given."""
-        self.source, self.why = source, why
+        self.source = source
+        self.why = why
         self.id = "generated"
         if source and source.is_dir():
             self.id = fingerprint([(path.name, sha256_file(path)) for path in _batch_files(source)])
@@ -44,34 +54,42 @@ class Dataset:
 
     @property
     def kind(self) -> DataKind:
-        return "generated" if self.source is None else "official" if self.id == SHA256 else "unofficial"
+        """Whether the data is the official archive, other files, or generated."""
+        if self.source is None:
+            return "generated"
+        return "official" if self.id == SHA256 else "unofficial"
 
     @property
     def shortfall(self) -> str | None:
-        """Why this data can't certify."""
+        """The reason why a run on this data can't certify, or None if it can."""
         if self.kind == "generated":
             return f"training used generated images, because {self.why}"
-        return f"{self.source} is not the official CIFAR-10 archive" if self.kind == "unofficial" else None
+        if self.kind == "unofficial":
+            return f"{self.source} is not the official CIFAR-10 archive"
+        return None
 
     def _records(self, images: int) -> tuple[bytes, bytes]:
-        """Training and test records, drawn evenly in case a file is sorted by class."""
+        """Return up to `images` training records, and the test records. Raise InputError if the data is unusable."""
         assert self.source
-        train: dict[str, bytes] = {}
+        samples: dict[str, bytes] = {}
         try:
             for name, content in self._batches(self.source):
-                if len(content) % RECORD or max(content[::RECORD], default=0) > 9:
+                labels = content[::RECORD]
+                if len(content) % RECORD or max(labels, default=0) > _HIGHEST_LABEL:
                     raise ValueError(f"{name} does not hold CIFAR-10 records")
-                train[name] = _evenly(content, HELD_OUT if name.startswith("test") else images)
+                samples[name] = _sample_evenly(content, HELD_OUT if name.startswith("test") else images)
         except (OSError, EOFError, ValueError, tarfile.TarError, zlib.error) as error:
-            raise _unusable(self.source, str(error).partition("\n")[0].rstrip(":")) from None
-        test = train.pop("test_batch.bin", b"")
-        records = _evenly(b"".join(train[name] for name in sorted(train)), images), test
-        if any(len(part) < least * RECORD for part, least in zip(records, LEAST, strict=True)):
-            why = "it needs {} images in data_batch_N.bin and {} in test_batch.bin".format(*LEAST)
-            raise _unusable(self.source, why)
-        return records
+            first_line = str(error).partition("\n")[0]
+            raise _unusable(self.source, first_line.rstrip(":")) from None
+        test = samples.pop("test_batch.bin", b"")
+        train = _sample_evenly(b"".join(samples[name] for name in sorted(samples)), images)
+        if len(train) < LEAST_TRAINING_IMAGES * RECORD or len(test) < LEAST_TEST_IMAGES * RECORD:
+            needed = f"{LEAST_TRAINING_IMAGES} images in data_batch_N.bin and {LEAST_TEST_IMAGES} in test_batch.bin"
+            raise _unusable(self.source, f"it needs {needed}")
+        return train, test
 
     def _batches(self, source: Path) -> Iterator[tuple[str, bytes]]:
+        """Yield the name and the content of each batch file. An archive has to be the one that `id` names."""
         if source.is_dir():
             yield from ((path.name, path.read_bytes()) for path in _batch_files(source))
             return
@@ -79,13 +97,20 @@ class Dataset:
             if _sha256(stream) != self.id:
                 raise ValueError("it changed while envbuild was running")
             stream.seek(0)
-            with tarfile.open(fileobj=stream) as archive:
-                for member in archive:
-                    name = member.name.rpartition("/")[2]
-                    if member.isfile() and _BATCH.fullmatch(name) and (file := archive.extractfile(member)):
-                        if member.size > MOST_IN_MEMORY:
-                            raise ValueError(f"{name} is far larger than a batch")
-                        yield name, file.read()
+            yield from _batches_in_archive(stream)
+
+
+def _batches_in_archive(stream: IO[bytes]) -> Iterator[tuple[str, bytes]]:
+    """Yield the name and the content of each batch file in a tar archive."""
+    with tarfile.open(fileobj=stream) as archive:
+        for member in archive:
+            name = member.name.rpartition("/")[2]
+            if not (member.isfile() and _BATCH.fullmatch(name)):
+                continue
+            if file := archive.extractfile(member):
+                if member.size > MOST_IN_MEMORY:
+                    raise ValueError(f"{name} is far larger than a batch")
+                yield name, file.read()
 
 
 def _sha256(stream: IO[bytes]) -> str:
@@ -96,11 +121,13 @@ def _sha256(stream: IO[bytes]) -> str:
 
 
 def _batch_files(folder: Path) -> list[Path]:
+    """Return the batch files in a folder, or in the subfolder that the official archive unpacks to."""
     paths = [*folder.glob("*.bin"), *folder.glob("cifar-10-batches-bin/*.bin")]
     return sorted(path for path in paths if _BATCH.fullmatch(path.name))
 
 
-def _evenly(content: bytes, count: int) -> bytes:
+def _sample_evenly(content: bytes, count: int) -> bytes:
+    """Return up to `count` records at even intervals, in case the content is sorted by class."""
     total = len(content) // RECORD
     if total <= count:
         return content
@@ -109,38 +136,49 @@ def _evenly(content: bytes, count: int) -> bytes:
 
 
 def _unusable(source: Path, why: str) -> InputError:
+    """Return the error for data that can't serve as CIFAR-10."""
     hint = f"set {VARIABLE} to cifar-10-binary.tar.gz or the folder that it unpacks to, or unset it"
     return InputError(f"can't use {source} as CIFAR-10", why, hint)
 
 
 def find_dataset(store: Store, progress: Progress, images: int, certifying: bool, download: bool = True) -> Dataset:
-    named = os.environ.get(VARIABLE, "").strip()
-    if named == "generated":
+    """Return the data that ENVBUILD_CIFAR10 names, or else the official archive, or else generated images."""
+    setting = os.environ.get(VARIABLE, "").strip()
+    if setting == "generated":
         return Dataset(why=f"{VARIABLE} says so")
-    if named:
-        source = Path(named).expanduser()
-        try:
-            dataset = Dataset(source)
-        except OSError as error:
-            raise _unusable(source, error.strerror or str(error)) from None
-        if dataset.kind != "official":
-            dataset.records(images)  # bad data should stop the run now, not fail each cell later
-        return dataset
-    if store.path(SHA256).exists() and (dataset := Dataset(store.path(SHA256))).kind == "official":
-        return dataset
+    if setting:
+        return _users_dataset(Path(setting).expanduser(), images)
+    if store.path(SHA256).exists():
+        cached = Dataset(store.path(SHA256))
+        if cached.kind == "official":
+            return cached
     if store.offline or not download:
         return Dataset(why=f"CIFAR-10 is not in the cache ({VARIABLE} can name a copy)")
     return _download(store, progress, certifying)
 
 
+def _users_dataset(source: Path, images: int) -> Dataset:
+    """Return the data at a path that the user named. Raise InputError if it is unusable."""
+    try:
+        dataset = Dataset(source)
+    except OSError as error:
+        raise _unusable(source, error.strerror or str(error)) from None
+    if dataset.kind != "official":
+        dataset.records(images)  # bad data should stop envbuild now, not fail each cell later
+    return dataset
+
+
 def _download(store: Store, progress: Progress, certifying: bool) -> Dataset:
-    """A run that can't certify anyway doesn't wait for the site more than once a day."""
-    failure = cache_dir() / "cifar10-unreachable"
-    if certifying or not failure.exists() or time.time() - failure.stat().st_mtime > _RETRY_AFTER:
+    """Download the official archive, and fall back to generated images if that fails.
+
+    After a failure, a session that can't certify anyway doesn't wait for the site again for a day.
+    """
+    last_failure = cache_dir() / "cifar10-unreachable"
+    if certifying or not last_failure.exists() or time.time() - last_failure.stat().st_mtime > _RETRY_AFTER_SECONDS:
         try:
             with progress.step("download CIFAR-10 (170 MB)", SIZE) as advance:
                 return Dataset(store.fetch(URL, SHA256, advance, attempts=5 if certifying else 2))
         except MachineError as error:
             progress.say(f"{error.what}: {error.why}")
-            write_text(failure, error.why)
+            write_text(last_failure, error.why)
     return Dataset(why=f"CIFAR-10 couldn't be downloaded ({VARIABLE} can name a copy)")

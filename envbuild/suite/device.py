@@ -8,32 +8,39 @@ from envbuild.engine import NO_GPUS, Gpus
 from envbuild.results.run import DeviceKind
 from envbuild.suite.nvidia_smi import HostGpu
 
+_ALL_GPUS = -1  # as the count of a device request to Docker
+
 
 @dataclass(frozen=True)
 class Device:
+    """The CPU, or a choice of GPUs with the route by which a container gets them."""
+
     kind: DeviceKind = "cpu"
-    why: str = ""  # for the CPU
-    route: str | None = None  # None outside a container
-    ids: tuple[str, ...] = ()  # empty for all
+    why: str = ""  # the reason for using the CPU
+    route: str | None = None  # "runtime", "request" or "cdi"; None outside a container
+    ids: tuple[str, ...] = ()  # the chosen GPUs; empty for all
     gpus: tuple[HostGpu, ...] = ()  # empty until they have been identified, or if they can't be
-    asked: int = 0  # of a cluster, which chooses them
+    asked: int = 0  # how many GPUs are requested of a cluster, which chooses them
 
     @property
     def count(self) -> int:
-        """0 if it isn't known."""
+        """The number of GPUs, or 0 if it isn't known."""
         return len(self.ids or self.gpus) or self.asked
 
     @property
     def identity(self) -> list[object]:
-        return [self.kind, self.count, sorted({(gpu.name, gpu.driver) for gpu in self.gpus}), self.slices]
+        """The values that tell this hardware from other hardware. They go into a run's fingerprint."""
+        models_and_drivers = sorted({(gpu.name, gpu.driver) for gpu in self.gpus})
+        return [self.kind, self.count, models_and_drivers, self.slices]
 
     @property
     def slices(self) -> list[str]:
-        """MIG instances, which differ from their GPU in size."""
-        return [it for it in self.ids if ":" in it or it.startswith("MIG-")]
+        """The ids that name MIG instances, which differ from their GPU in size."""
+        return [gpu_id for gpu_id in self.ids if ":" in gpu_id or gpu_id.startswith("MIG-")]
 
     @property
     def access(self) -> Gpus:
+        """The environment, runtime and device request that give a container or a process just these GPUs."""
         if self.kind == "cpu":
             return NO_GPUS
         listed = ",".join(self.ids)
@@ -43,17 +50,19 @@ class Device:
         if self.route == "runtime":
             return Gpus(environment, runtime="nvidia")
         if self.route == "request":
-            which = {"DeviceIDs": list(self.ids)} if self.ids else {"Count": -1}
-            return Gpus(environment, request={**which, "Capabilities": [["gpu", "compute", "utility"]]})
-        names = [f"nvidia.com/gpu={it}" for it in self.ids or ["all"]]
+            selection = {"DeviceIDs": list(self.ids)} if self.ids else {"Count": _ALL_GPUS}
+            return Gpus(environment, request={**selection, "Capabilities": [["gpu", "compute", "utility"]]})
+        names = [f"nvidia.com/gpu={gpu_id}" for gpu_id in self.ids or ["all"]]
         return Gpus(NO_GPUS.environment, request={"Driver": "cdi", "DeviceIDs": names})
 
     @property
     def docker_flags(self) -> str:
+        """The flags of `docker run` for this route, with a trailing space, or "" if there is no route."""
         flags = {"runtime": "--runtime nvidia ", "request": "--gpus all ", "cdi": "--device nvidia.com/gpu=all "}
         return flags.get(self.route or "", "")
 
     def first(self, count: int) -> Device:
+        """Return this device with only its first `count` GPUs."""
         gpus = self.gpus[:count]
         return replace(self, gpus=gpus, ids=tuple(gpu.uuid for gpu in gpus))
 

@@ -1,4 +1,4 @@
-"""From what the suite printed, and how it ended, to a run. Whatever it didn't say counts against the image."""
+"""Grades what the suite printed, and how it ended, into a run. Whatever it didn't report counts against the image."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import datetime
 import os
 import re
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,7 +19,9 @@ from envbuild.suite.plan import Plan, suite_version
 from envbuild.suite.required import required_checks
 from envbuild.util.versions import ver
 
-NO_RESULT = "No result:"
+NO_RESULT = "No result:"  # starts the detail of a check that the suite never reported
+_FULL_DISK = re.compile("No space left on device|Disk quota exceeded|No usable temporary directory")
+_EXIT_SIGNALLED = 128  # plus the signal's number, as in a shell
 
 
 def grade(plan: Plan, outcome: SuiteOutput | Broken, config_digest: str | None, log: Path, start: int = 0) -> Run:
@@ -28,74 +30,120 @@ def grade(plan: Plan, outcome: SuiteOutput | Broken, config_digest: str | None, 
         run = Run(config_digest=config_digest, device=plan.device.kind, error=outcome.why)
     else:
         run = make_run(plan, outcome.reports, outcome.ending, config_digest)
-        run = _unless_the_disk_filled(run, outcome.disk_is_full)
+        run = _excuse_full_disk(run, outcome.disk_is_full)
     with log.open("a+b") as stream:
         return finalize_run(run, stream, start)
 
 
 def make_run(plan: Plan, reports: Sequence[Check], ending: Ending, config_digest: str | None) -> Run:
-    run = _of_one_framework(plan, reports, ending, config_digest)
+    """Return the run that the reports amount to, for the plan's framework and any second one.
+
+    A suite that exits with an error fails the run, even if every check passed.
+    """
+    run = _run_of_one_framework(plan, reports, ending, config_digest)
     if partner := plan.partner:
         name = partner.subject.framework.name
-        its = [
-            it.model_copy(update={"name": it.name[len(name) + 1 :]}) for it in reports if it.name.startswith(f"{name}/")
-        ]
-        run = joined({"": run, name: _of_one_framework(partner, its, ending, config_digest)})
+        partner_run = _run_of_one_framework(partner, _reports_under(f"{name}/", reports), ending, config_digest)
+        run = joined({"": run, name: partner_run})
     if ending.code and not run.error and not run.failures:
-        failure = Check(name=SUITE, status="fail", detail=f"The suite {_how(ending)}.")
+        failure = Check(name=SUITE, status="fail", detail=f"The suite {_describe_ending(ending)}.")
         run = run.model_copy(update={"checks": (*run.checks, failure)})
     return run
 
 
-def _of_one_framework(plan: Plan, reports: Sequence[Check], ending: Ending, config_digest: str | None) -> Run:
-    by_name: dict[str, Check] = {}
-    for report in reports:
-        if report.name not in by_name or report.status != "pass":  # a second report can't undo a failure
-            by_name[report.name] = report
-    hardware = _hardware(plan, by_name.get("gpu-visible"))
-    capability = ver(hardware["capability"]) if hardware.get("capability") else None
-    required = required_checks(plan.subject, plan.device.kind, capability, hardware.get("gpu_count", 0))
-    if "gpu-visible" in by_name and by_name["gpu-visible"].data.get("exclusive") is True:
-        required.discard("shared-device")
-    stopped = ending.code in STOPPED and not (ending.out_of_memory or ending.timed_out)
-    missing = f"{NO_RESULT} the suite {_how(ending)} first."
-    checks = [
-        _held_to(plan, by_name.get(name) or Check(name=name, status="fail", detail=missing), name in required)
-        for name in plan.checks
-        if name in by_name or not stopped
+def _reports_under(prefix: str, reports: Sequence[Check]) -> list[Check]:
+    """Return the reports whose names start with a prefix, with the prefix taken off."""
+    return [
+        report.model_copy(update={"name": report.name.removeprefix(prefix)})
+        for report in reports
+        if report.name.startswith(prefix)
     ]
-    stand_ins = {check.name: str(check.data["stand_in"]) for check in checks if "stand_in" in check.data}
-    if plan.device.kind == "cpu" and (note := plan.subject.framework.data.get("smoke", {}).get("cpu-stand-in")):
-        stand_ins["conv"] = note
+
+
+def _run_of_one_framework(plan: Plan, reports: Sequence[Check], ending: Ending, config_digest: str | None) -> Run:
+    """Return the run of the plan's own checks.
+
+    A check with no report fails, unless the suite was stopped from outside. That makes the run an error instead.
+    """
+    by_name = _reports_by_name(reports)
+    gpu_visible = by_name.get("gpu-visible")
+    hardware = _hardware(plan, gpu_visible)
+    required = _required_on(hardware, plan, gpu_visible)
+    was_stopped = ending.code in STOPPED and not (ending.out_of_memory or ending.timed_out)
+    how_it_ended = _describe_ending(ending)
+
+    checks = []
+    for name in plan.checks:
+        if name in by_name:
+            report = by_name[name]
+        elif was_stopped:
+            continue
+        else:
+            report = Check(name=name, status="fail", detail=f"{NO_RESULT} the suite {how_it_ended} first.")
+        checks.append(_grade_check(plan, report, required=name in required))
+
     recipe = plan.subject.framework.recipe
-    numerical = tuple(name for name in recipe.numerical if name in required) if recipe else None
-    if recipe and plan.device.kind == "gpu":
-        lacking = [name for name in ("conv", "pooling", "cifar10") if name not in plan.checks]
-        stand_ins |= dict.fromkeys(lacking, f"its recipe has {', '.join(recipe.numerical) or 'nothing'} instead")
     return Run(
-        numerical=numerical,
+        numerical=tuple(name for name in recipe.numerical if name in required) if recipe else None,
         config_digest=config_digest,
         device=plan.device.kind,
         cifar10=plan.dataset.kind,
         cifar10_id=plan.dataset.id,
         checks=tuple(checks),
-        error=f"the suite was stopped from outside: it {_how(ending)}" if stopped else None,
-        stand_ins=stand_ins,
+        error=f"the suite was stopped from outside: it {how_it_ended}" if was_stopped else None,
+        stand_ins=_stand_ins(plan, checks),
         suite=suite_version(),
         **hardware,
     )
 
 
-def _how(ending: Ending) -> str:
+def _reports_by_name(reports: Sequence[Check]) -> dict[str, Check]:
+    """Return one report for each name. A later pass never replaces an earlier report, so it can't undo a failure."""
+    by_name: dict[str, Check] = {}
+    for report in reports:
+        if report.name not in by_name or report.status != "pass":
+            by_name[report.name] = report
+    return by_name
+
+
+def _required_on(hardware: dict[str, Any], plan: Plan, gpu_visible: Check | None) -> set[str]:
+    """Return the names of the checks that have to pass on this hardware."""
+    capability = ver(hardware["capability"]) if hardware.get("capability") else None
+    required = required_checks(plan.subject, plan.device.kind, capability, hardware.get("gpu_count", 0))
+    if gpu_visible is not None and gpu_visible.data.get("exclusive") is True:
+        required.discard("shared-device")
+    return required
+
+
+def _stand_ins(plan: Plan, checks: Sequence[Check]) -> dict[str, str]:
+    """Return, by the name of a check, what ran in place of the real thing."""
+    framework = plan.subject.framework
+    stand_ins = {check.name: str(check.data["stand_in"]) for check in checks if "stand_in" in check.data}
+    cpu_stand_in = framework.data.get("smoke", {}).get("cpu-stand-in")
+    if plan.device.kind == "cpu" and cpu_stand_in:
+        stand_ins["conv"] = cpu_stand_in
+    if framework.recipe and plan.device.kind == "gpu":
+        substitutes = ", ".join(framework.recipe.numerical) or "nothing"
+        for name in ("conv", "pooling", "cifar10"):
+            if name not in plan.checks:
+                stand_ins[name] = f"its recipe has {substitutes} instead"
+    return stand_ins
+
+
+def _describe_ending(ending: Ending) -> str:
+    """Describe how the suite's process ended, in words that follow "The suite"."""
     if ending.out_of_memory:
         return "ran out of memory (OOM kill)"
     if ending.timed_out:
         return "timed out"
-    names = {128 + number: number.name for number in signal.Signals}
-    return f"was killed by {names[ending.code]}" if ending.code in names else f"exited with code {ending.code}"
+    signal_by_code = {_EXIT_SIGNALLED + number: number.name for number in signal.Signals}
+    if ending.code in signal_by_code:
+        return f"was killed by {signal_by_code[ending.code]}"
+    return f"exited with code {ending.code}"
 
 
-def _held_to(plan: Plan, check: Check, required: bool) -> Check:
+def _grade_check(plan: Plan, check: Check, required: bool) -> Check:
+    """Mark a check as required or not, and fail a pass whose results didn't come from the run's device."""
     changes: dict[str, Any] = {"required": required}
     if check.status == "pass" and plan.subject.computes(check.name) and check.device != plan.device.kind:
         where = f"computed on the {check.device.upper()}" if check.device else "from no stated device"
@@ -103,42 +151,56 @@ def _held_to(plan: Plan, check: Check, required: bool) -> Check:
     return check.model_copy(update=changes)
 
 
-def _hardware(plan: Plan, visible: Check | None) -> dict[str, Any]:
-    """As the framework's own process saw it, or else as the host did. A GPU that nobody saw has no name."""
+def _hardware(plan: Plan, gpu_visible: Check | None) -> dict[str, Any]:
+    """Return the fields of a run that describe its GPUs, as the gpu-visible check saw them.
+
+    The host's view serves only if that check didn't pass. The result is empty for the CPU, and for a GPU that
+    nobody identified.
+    """
     device = plan.device
     if device.kind == "cpu":
         return {}
-    seen = visible.data if visible else {}
     try:
-        ((name, capability),) = {(str(gpu["name"]), str(gpu["capability"])) for gpu in seen["gpus"]}
-        ver(capability)
-        driver = seen["driver"] and str(seen["driver"])
-        return {"gpu": name, "gpu_count": len(seen["gpus"]), "capability": capability, "driver": driver}
+        return _reported_hardware(gpu_visible.data if gpu_visible else {})
     except (KeyError, TypeError, ValueError):
-        if not device.gpus or (visible and visible.status == "pass"):
+        if not device.gpus or (gpu_visible and gpu_visible.status == "pass"):
             return {}
         first = device.gpus[0]
         return {"gpu": first.name, "gpu_count": device.count, "capability": first.capability, "driver": first.driver}
 
 
-_FULL_DISK = re.compile("No space left on device|Disk quota exceeded|No usable temporary directory")
+def _reported_hardware(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Read the data of gpu-visible. Raise KeyError, TypeError or ValueError unless it shows GPUs of one model."""
+    models = {(str(gpu["name"]), str(gpu["capability"])) for gpu in data["gpus"]}
+    ((name, capability),) = models
+    ver(capability)  # raises if it is no version
+    driver = str(data["driver"]) if data["driver"] else data["driver"]
+    return {"gpu": name, "gpu_count": len(data["gpus"]), "capability": capability, "driver": driver}
 
 
-def _unless_the_disk_filled(run: Run, full: bool) -> Run:
-    """If each failure names a full disk, or is a report that a full engine lost, the run says nothing of the image."""
+def _excuse_full_disk(run: Run, disk_is_full: bool) -> Run:
+    """Turn a failed run into an error if a full disk explains every failure, since it then says nothing of the image.
+
+    It explains a failure that names it, and a report that an engine with a full disk may have lost.
+    """
 
     def is_excused(check: Check) -> bool:
-        named = _FULL_DISK.search(check.detail) and "shm" not in check.detail
-        return bool(named or (full and check.detail.startswith(NO_RESULT)))
+        if _FULL_DISK.search(check.detail) and "shm" not in check.detail:
+            return True
+        return disk_is_full and check.detail.startswith(NO_RESULT)
 
     if not run.failures or not all(map(is_excused, run.failures)):
         return run
     error = "the engine's disk filled up while the suite ran: No space left on device"
-    return run.model_copy(update={"checks": tuple(it for it in run.checks if not it.blocks), "error": error})
+    other_checks = tuple(check for check in run.checks if not check.blocks)
+    return run.model_copy(update={"checks": other_checks, "error": error})
 
 
 def finalize_run(run: Run, log: IO[bytes], start: int = 0) -> Run:
-    """The run with its time and, if it didn't pass, what its log says of the cause."""
+    """Append a run's failures to its log, and return the run with its finishing time and any diagnosis.
+
+    Only a run that failed or ended in an error is diagnosed, from the part of the log that begins at `start`.
+    """
     log.seek(0, os.SEEK_END)
     for check in run.failures:
         log.write(f"envbuild: {check.status} {check.name}: {check.detail}\n".encode())
@@ -147,13 +209,16 @@ def finalize_run(run: Run, log: IO[bytes], start: int = 0) -> Run:
     findings = []
     if run.status in ("failed", "error"):
         log.seek(start)
-        anyway = [f"With an empty environment, {check.name} fails" for check in run.failures]  # so that is no cause
-        findings = [
-            it
-            for it in diagnose(log)
-            if it.cause != "harmless" and not (it.cause == "environment" and any(text in it.line for text in anyway))
-        ]
+        findings = [finding for finding in diagnose(log) if _may_explain(run, finding.cause, finding.line)]
         log.seek(0, os.SEEK_END)
     log.flush()
     now = datetime.datetime.now(datetime.timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
     return run.model_copy(update={"finished": now, "diagnosis": tuple(findings)})
+
+
+def _may_explain(run: Run, cause: str, line: str) -> bool:
+    """Tell whether a cause that was found in a line of the log may be why the run didn't pass."""
+    if cause == "environment":
+        # An empty environment is not the cause if the same check also fails in the usual one.
+        return not any(f"With an empty environment, {check.name} fails" in line for check in run.failures)
+    return cause != "harmless"

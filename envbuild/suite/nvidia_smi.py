@@ -18,12 +18,20 @@ from envbuild.util.versions import dotted, ver
 
 ROOT = Path("/")
 _FIELDS = "index,uuid,name,driver_version"
-_ROW = re.compile(r"(\d+), (GPU-[\w-]+), (.+?), (\d+(?:\.\d+)+)(?:, (?:(\d+\.\d)|\[.*\]))?")
+_ROW = re.compile(
+    r"(?P<index>\d+), (?P<uuid>GPU-[\w-]+), (?P<name>.+?), (?P<driver>\d+(?:\.\d+)+)"
+    r"(?:, (?:(?P<capability>\d+\.\d)|\[.*\]))?"
+)
 _WSL_SMI = "usr/lib/wsl/lib/nvidia-smi"
+_NVIDIA_PCI_VENDOR = "0x10de"
+_DISPLAY_PCI_CLASS = "0x03"  # a display or 3D controller
+_EXIT_NOT_FOUND = 127  # as in a shell
 
 
 @dataclass(frozen=True)
 class HostGpu:
+    """One GPU as nvidia-smi lists it. Old drivers give no compute capability."""
+
     index: str
     uuid: str
     name: str
@@ -32,7 +40,10 @@ class HostGpu:
 
     @property
     def model(self) -> Gpu | None:
-        """The catalog's entry, if it agrees with the driver, and otherwise the bare capability."""
+        """The catalog's entry for this GPU, or None if the catalog knows neither its name nor its capability.
+
+        The entry is found by name if that agrees with the driver's capability, and otherwise by the capability alone.
+        """
         with contextlib.suppress(InputError):
             known = find_gpu(self.name)
             if self.capability in (None, dotted(known.capability)):
@@ -42,26 +53,32 @@ class HostGpu:
         return None
 
     def target(self, forward_compatibility: bool = False) -> Target:
+        """Return this GPU and its driver as a target for the solver."""
         return Target(self.model, ver(self.driver), forward_compatibility=forward_compatibility)
 
 
 def list_gpus(run: Callable[[Sequence[str]], tuple[int, str]]) -> tuple[list[HostGpu], str]:
-    """`run` calls nvidia-smi with those arguments, wherever it is. Returns the GPUs, or what it said instead."""
-    said = ""
+    """Return the GPUs that nvidia-smi lists and, if there are none, what it printed instead.
+
+    `run` calls nvidia-smi with some arguments, wherever it is, and returns its exit code and its output.
+    """
+    output = ""
     for fields in (f"{_FIELDS},compute_cap", _FIELDS):  # drivers before 510 don't know compute_cap
-        code, said = run([f"--query-gpu={fields}", "--format=csv,noheader"])
-        rows = [found for line in said.splitlines() if (found := _ROW.fullmatch(line.strip()))]
-        if rows and not code:
-            return [HostGpu(row[1], row[2], row[3], row[4], row[5]) for row in rows], ""
-        if "compute_cap" not in said:
+        code, output = run([f"--query-gpu={fields}", "--format=csv,noheader"])
+        matches = [_ROW.fullmatch(line.strip()) for line in output.splitlines()]
+        gpus = [HostGpu(**match.groupdict()) for match in matches if match]
+        if gpus and not code:
+            return gpus, ""
+        if "compute_cap" not in output:
             break
-    return [], " ".join(said.split())[:300]
+    return [], " ".join(output.split())[:300]
 
 
 def _nvidia_smi(arguments: Sequence[str]) -> tuple[int, str]:
+    """Run this machine's nvidia-smi, and return its exit code and its output."""
     program = shutil.which("nvidia-smi") or shutil.which(ROOT / _WSL_SMI)
     if not program:
-        return 127, "nvidia-smi is not installed"
+        return _EXIT_NOT_FOUND, "nvidia-smi is not installed"
     try:
         done = subprocess.run([program, *arguments], capture_output=True, text=True, errors="replace", timeout=60)
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -70,27 +87,32 @@ def _nvidia_smi(arguments: Sequence[str]) -> tuple[int, str]:
 
 
 def host_gpus() -> tuple[list[HostGpu], str]:
+    """Return this machine's GPUs and, if it shows none, what nvidia-smi printed instead."""
     return list_gpus(_nvidia_smi)
 
 
 def has_gpu() -> bool:
-    """True even where the driver is missing or broken."""
+    """Tell whether this machine has an NVIDIA GPU, even one whose driver is missing or broken."""
     for device in ROOT.glob("sys/bus/pci/devices/*"):
         with contextlib.suppress(OSError):
-            vendor, kind = ((device / name).read_text().strip() for name in ("vendor", "class"))
-            if vendor == "0x10de" and kind.startswith("0x03"):  # NVIDIA; a display or 3D controller
+            vendor = (device / "vendor").read_text().strip()
+            pci_class = (device / "class").read_text().strip()
+            if vendor == _NVIDIA_PCI_VENDOR and pci_class.startswith(_DISPLAY_PCI_CLASS):
                 return True
     return any(ROOT.glob("dev/nvidia[0-9]*")) or bool(host_gpus()[0])
 
 
 def this_machine() -> Target:
-    """For `--gpu auto`."""
-    gpus, said = host_gpus()
+    """Return this machine's GPU and driver as a target, for `--gpu auto`. Raise unless it has one known model."""
+    gpus, output = host_gpus()
     if not gpus:
-        raise MachineError("this host shows no NVIDIA GPU", said, "name one with --gpu, or run `envbuild doctor`")
-    if len(names := sorted({gpu.name for gpu in gpus})) > 1:
+        raise MachineError("this host shows no NVIDIA GPU", output, "name one with --gpu, or run `envbuild doctor`")
+    names = sorted({gpu.name for gpu in gpus})
+    if len(names) > 1:
         raise InputError(f"this host has several GPU models: {', '.join(names)}", hint="name one with --gpu")
-    if gpus[0].model is None:
-        raise InputError(f"the catalog doesn't know the {gpus[0].name}", hint="give its capability, like --gpu sm_80")
-    is_arm = platform.machine() in ("aarch64", "arm64")  # any GPU can sit in such a host
-    return replace(gpus[0].target(), gpu=replace(gpus[0].model, arm=True)) if is_arm else gpus[0].target()
+    gpu = gpus[0]
+    if gpu.model is None:
+        raise InputError(f"the catalog doesn't know the {gpu.name}", hint="give its capability, like --gpu sm_80")
+    if platform.machine() in ("aarch64", "arm64"):  # any GPU can sit in such a host
+        return replace(gpu.target(), gpu=replace(gpu.model, arm=True))
+    return gpu.target()

@@ -1,4 +1,4 @@
-"""The files that go into a container for one run: the suite, its plan, the data and the user's own checks."""
+"""The plan of one run, and the files that it takes into a container: the suite, the data and the user's checks."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from envbuild.errors import InputError
 from envbuild.solver.model import Cell
 from envbuild.suite.cifar import Dataset
 from envbuild.suite.device import Device
-from envbuild.suite.required import Subject, planned_checks
+from envbuild.suite.required import Probe, Subject, planned_checks
 from envbuild.user_files.collect import Collected, for_check
 from envbuild.util.files import fingerprint, fingerprint_folder, shipped, source_files
 from envbuild.util.tar import Entry
@@ -24,30 +24,50 @@ from envbuild.util.versions import dotted
 
 # Raise it when the host comes to ask more of the same suite, so that earlier runs are repeated.
 POLICY = 1
-_RECIPES = ".recipes"
+
+ROOT = "/envbuild-suite"  # where a container gets the files
+_RECIPES = ".recipes"  # the folder of the recipes' files, inside the checks' working directory
+
+# The suite gets this much time beyond the limits of its checks.
+_SPARE_SECONDS = 60
+_SPARE_SECONDS_PER_CHECK = 15
 
 
 @functools.cache
 def suite_version() -> str:
+    """Return a hash of the suite's files and of POLICY. Any edit in `smoke/` changes it."""
     return fingerprint(POLICY, fingerprint_folder(shipped("smoke")))[:16]
 
 
 def subject_of(cell: Cell, settings: SuiteSettings) -> Subject:
-    stack, image = cell.chosen, cell.chosen.image
-    targets = tuple(map(dotted, sorted({target.gpu.capability for target in cell.serves if target.gpu})))
-
-    def of(build: Build) -> Subject:
-        cuda = dotted(stack.cuda.version[:2]) if build.framework.uses_cuda else None
-        expect = {"framework": build.release, "cuda": cuda, "cudnn": cell.cudnn if build.framework.uses_cudnn else None}
-        return Subject(build.framework, build.release, {**expect, "python": cell.python}, targets, image.compilers)
-
+    """Return what the suite is to test in a cell's image, and what it has to find there."""
+    image = cell.chosen.image
     return replace(
-        of(stack.build),
+        _subject_of_build(cell, cell.chosen.build),
         checks=settings.checks_of(cell),
         binaries=image.binaries,
         nvcc=image.devel and bool(cell.cuda),
-        probes=tuple((f"axis:{axis.name}", axis.probe, value) for axis, value in image.axes if axis.probe),
-        partner=of(image.partner) if image.partner else None,
+        probes=tuple(Probe(f"axis:{axis.name}", axis.probe, value) for axis, value in image.axes if axis.probe),
+        partner=_subject_of_build(cell, image.partner) if image.partner else None,
+    )
+
+
+def _subject_of_build(cell: Cell, build: Build) -> Subject:
+    """Return the subject for one framework of a cell, without the checks that belong to the image as a whole."""
+    stack = cell.chosen
+    framework = build.framework
+    capabilities = sorted({target.gpu.capability for target in cell.serves if target.gpu})
+    return Subject(
+        framework=framework,
+        version=build.release,
+        expect={
+            "framework": build.release,
+            "cuda": dotted(stack.cuda.version[:2]) if framework.uses_cuda else None,
+            "cudnn": cell.cudnn if framework.uses_cudnn else None,
+            "python": cell.python,
+        },
+        targets=tuple(map(dotted, capabilities)),
+        compilers=stack.image.compilers,
     )
 
 
@@ -77,6 +97,8 @@ def libraries_to_load(subject: Subject) -> list[str]:
 
 @dataclass(frozen=True)
 class Plan:
+    """One run of the suite: what is tested, with which settings, on which device and on which data."""
+
     subject: Subject
     settings: SuiteSettings
     device: Device
@@ -85,51 +107,54 @@ class Plan:
 
     @property
     def checks(self) -> list[str]:
+        """The names of the checks, in the order that they run. A second framework's are in `partner`."""
         return planned_checks(self.subject, self.device.kind)
 
     @property
     def partner(self) -> Plan | None:
-        if not (other := self.subject.partner):
+        """The plan for the image's second framework, if it has one. One that uses no CUDA runs on the CPU."""
+        subject = self.subject.partner
+        if not subject:
             return None
-        return replace(self, subject=other, device=self.device if other.framework.uses_cuda else Device())
+        return replace(self, subject=subject, device=self.device if subject.framework.uses_cuda else Device())
 
     @property
     def time_limits(self) -> list[int]:
-        """Of each check, a second framework's too."""
-        own = {it.name: it.timeout for it in self.subject.checks} | {
-            it.name: it.timeout for it in self.subject.commands
-        }
-        limits = [own.get(name) or self.settings.timeout for name in self.checks]
-        return limits + (self.partner.time_limits if self.partner else [])
+        """The time limit of each check in seconds, followed by those of a second framework's checks."""
+        timeouts = {check.name: check.timeout for check in self.subject.checks}
+        timeouts |= {command.name: command.timeout for command in self.subject.commands}
+        limits = [timeouts.get(name) or self.settings.timeout for name in self.checks]
+        if self.partner:
+            limits += self.partner.time_limits
+        return limits
 
     @property
     def seconds(self) -> int:
-        """More than the suite can take if its own time limits work."""
-        return 60 + sum(limit + 15 for limit in self.time_limits)
+        """The time limit of the whole run, which the suite stays below if its own limits work."""
+        return _SPARE_SECONDS + sum(limit + _SPARE_SECONDS_PER_CHECK for limit in self.time_limits)
 
     def entries(self, root: str) -> Iterator[Entry]:
-        """The suite is then run as `ROOT/smoke --plan ROOT/plan.json`."""
+        """Yield the plan and its files as tar entries. The suite then runs as `ROOT/smoke --plan ROOT/plan.json`."""
         yield Entry.of_bytes(f"{root.lstrip('/')}/plan.json", json.dumps(self.document(root)).encode())
         yield from self.files(root)
 
     def files(self, root: str) -> Iterator[Entry]:
-        """All but the plan itself, and so the same on any device."""
-        at, suite = root.lstrip("/"), shipped("smoke")
+        """Yield the suite, the data and the checks' files as tar entries. They are the same on any device."""
+        prefix = root.lstrip("/")
+        suite = shipped("smoke")
         for file in source_files(suite):
-            yield Entry.of_file(f"{at}/smoke/{file.relative_to(suite).as_posix()}", file)
+            yield Entry.of_file(f"{prefix}/smoke/{file.relative_to(suite).as_posix()}", file)
         if self.dataset.source:
             train, test = self.dataset.records(self.settings.cifar10_images)
-            yield Entry.of_bytes(f"{at}/train.bin", train)
-            yield Entry.of_bytes(f"{at}/test.bin", test)
-        yield Entry(f"{at}/work", mode=0o777)
+            yield Entry.of_bytes(f"{prefix}/train.bin", train)
+            yield Entry.of_bytes(f"{prefix}/test.bin", test)
+        yield Entry(f"{prefix}/work", mode=0o777)
         for name, file in user_files(self.subject, self.settings).items():
-            yield Entry.of_file(f"{at}/work/{name}", file)
+            yield Entry.of_file(f"{prefix}/work/{name}", file)
 
     def document(self, root: str) -> dict[str, Any]:
-        subject, settings = self.subject, self.settings
-        files = {"train": f"{root}/train.bin", "test": f"{root}/test.bin"} if self.dataset.source else {}
-        size = {"images": settings.cifar10_images, "epochs": settings.cifar10_epochs}
-        recipe, folder = subject.framework.recipe, f"{root}/work/{_RECIPES}/{subject.framework.name}"
+        """Return the content of plan.json, as `smoke.plan` reads it, for files that lie under `root`."""
+        subject = self.subject
         return {
             "framework": subject.framework.name,
             "device": self.device.kind,
@@ -139,25 +164,47 @@ class Plan:
             # Where envbuild chose the packages, it knows what has to load. Elsewhere the framework's binaries tell.
             "libraries": libraries_to_load(subject) if subject.expect.get("framework") else [],
             "targets": list(subject.targets),
-            "cifar10": {**files, **size, "kind": self.dataset.kind},
-            "timeout": settings.timeout,
-            "user_checks": [_command(check, f"{root}/work") for check in subject.checks],
+            "cifar10": self._cifar10_document(root),
+            "timeout": self.settings.timeout,
+            "user_checks": [_command_document(check, f"{root}/work") for check in subject.checks],
             "binaries": subject.binaries,
-            "probes": [dict(zip(("name", "command", "value"), probe, strict=True)) for probe in subject.probes],
-            "recipe": recipe
-            and {
-                "folder": folder,
-                "adapter": recipe.adapter,
-                "commands": [_command(check, folder if recipe.files else f"{root}/work") for check in recipe.commands],
-                "numerical": recipe.numerical,
-            },
-            "partner": self.partner and self.partner.document(root),
+            "probes": [probe._asdict() for probe in subject.probes],
+            "recipe": self._recipe_document(root),
+            "partner": self.partner.document(root) if self.partner else None,
+        }
+
+    def _cifar10_document(self, root: str) -> dict[str, Any]:
+        """Return the part of plan.json that says what to train on, and for how long."""
+        files = {"train": f"{root}/train.bin", "test": f"{root}/test.bin"} if self.dataset.source else {}
+        return {
+            **files,
+            "images": self.settings.cifar10_images,
+            "epochs": self.settings.cifar10_epochs,
+            "kind": self.dataset.kind,
+        }
+
+    def _recipe_document(self, root: str) -> dict[str, Any] | None:
+        """Return the part of plan.json that describes the framework's recipe, or None if it has none."""
+        framework = self.subject.framework
+        recipe = framework.recipe
+        if not recipe:
+            return None
+        folder = f"{root}/work/{_RECIPES}/{framework.name}"
+        working_directory = folder if recipe.files else f"{root}/work"  # without files, the folder doesn't exist
+        return {
+            "folder": folder,
+            "adapter": recipe.adapter,
+            "commands": [_command_document(command, working_directory) for command in recipe.commands],
+            "numerical": recipe.numerical,
         }
 
 
-def _command(check: UserCheck | Command, folder: str) -> dict[str, Any]:
-    runs = {"command": list(check.command) or None, "script": check.script and f"{folder}/{check.script}"}
-    return {"name": check.name, **runs, "timeout": check.timeout, "cwd": folder}
-
-
-ROOT = "/envbuild-suite"
+def _command_document(check: UserCheck | Command, folder: str) -> dict[str, Any]:
+    """Return the entry of plan.json for a command or a script that runs in a folder."""
+    return {
+        "name": check.name,
+        "command": list(check.command) or None,
+        "script": f"{folder}/{check.script}" if check.script else check.script,
+        "timeout": check.timeout,
+        "cwd": folder,
+    }
