@@ -79,7 +79,7 @@ class Loader:
             return None
         return replace(Built(**record), tags=image.tags)
 
-    def look_again(self) -> None:
+    def refresh(self) -> None:
         """Bring `present` up to date, by asking the engine which of the known images it has."""
         image_ids = self.engine.image_ids()
         known_images = list(self._present.values()) if self._present else []
@@ -92,7 +92,7 @@ class Loader:
     def present(self) -> dict[str, Built]:
         """Return the images that were loaded from this cache and that the engine has, by id."""
         if self._present is None:
-            self.look_again()
+            self.refresh()
         assert self._present is not None
         return self._present
 

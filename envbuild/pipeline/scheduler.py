@@ -120,7 +120,7 @@ class Scheduler:
         with self._building() as had_to_wait:
             if had_to_wait:  # the other process may have been killed
                 find_leftovers(self._engine).remove(self._engine)
-            self._builder.loader.look_again()
+            self._builder.loader.refresh()
             found = {cell.id: self._builder.find(cell) for cell in cells}  # it may also have built some of these
             if self._options.budget:
                 self._budget.record_batch([cell for cell in cells if not found[cell.id]], plan.estimator.absent)

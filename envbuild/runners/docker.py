@@ -104,7 +104,7 @@ class DockerRunner:
             reader = ReportReader(log, lambda: advance(1))
             container.put(archive(with_folders(plan.entries(ROOT), writable=f"{ROOT}/work")))
             container.start()
-            ending = container.follow(plan.seconds, reader.feed, log)
+            ending = container.follow(plan.total_time_limit, reader.feed, log)
             is_incomplete = len(reader.reports) < len(plan.time_limits)
             has_trouble = ending.code != 0 or is_incomplete
             disk_is_full = has_trouble and not container.has_room()

@@ -67,7 +67,7 @@ def _follow(command: list[str], plan: Plan, reader: ReportReader, log: IO[bytes]
     environment = {**os.environ, **plan.device.access.environment}
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, env=environment) as process:
         assert process.stdout
-        timer = threading.Timer(plan.seconds, process.kill)
+        timer = threading.Timer(plan.total_time_limit, process.kill)
         timer.start()
         try:
             for line in process.stdout:

@@ -82,7 +82,7 @@ def pod_template(
         memory=plan.settings.memory,
         terms=terms,
     )
-    template["spec"]["activeDeadlineSeconds"] = plan.seconds + settings.queue_timeout  # it counts the pull too
+    template["spec"]["activeDeadlineSeconds"] = plan.total_time_limit + settings.queue_timeout  # it counts the pull too
     return _patched(template, patch, settings.patch)
 
 

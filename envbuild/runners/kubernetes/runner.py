@@ -96,7 +96,7 @@ class KubernetesRunner:
         terms = nodes.terms_for(target or Target(), oldest_branch, self._nodes)
         hardware = nodes.hardware_of(nodes.matching(self._nodes, terms))
         return Placement(
-            device=Device("gpu", asked=count),
+            device=Device("gpu", requested_count=count),
             target=target,
             is_identified=bool(hardware),
             surroundings=(hardware, self._patch),

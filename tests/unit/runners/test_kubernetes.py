@@ -117,7 +117,7 @@ def test_a_target_selects_its_model_on_a_driver_that_runs_the_cell(target, expec
 
 def test_a_patch_adds_to_the_pod_and_labels_the_job():
     settings = ClusterSettings(tolerations=({"key": "team", "operator": "Exists"},), runtime_class="nvidia")
-    plan = Plan(TORCH, SuiteSettings(), Device("gpu", asked=2), Dataset())
+    plan = Plan(TORCH, SuiteSettings(), Device("gpu", requested_count=2), Dataset())
     patch = read_patch(ROOT / "examples/kubernetes/kueue.yaml")
     job = job_of("name", pod_template("r@sha256:1", "r@sha256:2", plan, [], settings, patch), {}, "cell", settings)
     spec = job["spec"]["template"]["spec"]
