@@ -23,6 +23,7 @@ _EXIT_SIGNALLED = 128  # plus the signal's number, as in a shell
 
 
 def _parser() -> argparse.ArgumentParser:
+    """Return the parser of the suite's own command line."""
     parser = argparse.ArgumentParser(
         prog="python -m smoke",
         description="Check a CUDA framework in this Python. Prints one JSON line per check; the log goes to stderr.",

@@ -69,7 +69,7 @@ class AxisCondition:
         is_range = re.match(r"[<>=!0-9]", text) is not None
         return cls(text, Range.parse("valid", text) if is_range else None)
 
-    def takes(self, value: str | None) -> bool:
+    def matches(self, value: str | None) -> bool:
         """Tell whether a value meets the condition. A glob may match the whole value, or the part before its `=`."""
         if value is None:
             return False

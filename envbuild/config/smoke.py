@@ -38,4 +38,4 @@ class SuiteSettings:
     def checks_of(self, cell: Cell) -> tuple[UserCheck, ...]:
         """Return the checks that match a cell. A gate's or a bisect's cell also gets those of the cell it varies."""
         cells = [cell, *self.varied_cells.get(cell.id, ())]
-        return tuple(check for check in self.checks if any(map(check.when.takes_cell, cells)))
+        return tuple(check for check in self.checks if any(map(check.when.matches_cell, cells)))

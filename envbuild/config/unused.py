@@ -19,10 +19,10 @@ def refuse_unused_settings(project: Project, cells: Sequence[Cell]) -> None:
         return  # Every cell is rejected, and the rejections say more.
     hint = f"mend its conditions or remove it; a cell here is {example.id}"
     for check in project.suite.checks:
-        if not any(map(check.when.takes_cell, cells)):
+        if not any(map(check.when.matches_cell, cells)):
             raise InputError(f"the check {check.name!r} matches no cell", "so it would never run", hint)
     for number, override in enumerate(project.context.overrides, 1):
-        if not any(map(_for_any_release(override.when).takes_cell, cells)):
+        if not any(map(_for_any_release(override.when).matches_cell, cells)):
             raise InputError(f"[[override]] number {number} matches no cell", "so no image would get it", hint)
     _refuse_unused_sources_and_files(cells)
 
@@ -44,7 +44,7 @@ def _refuse_unused_sources_and_files(cells: Sequence[Cell]) -> None:
 def unmatched_overrides(project: Project, cells: Sequence[Cell]) -> list[int]:
     """Return the numbers of the overrides that are waiting for another release, counting from 1."""
     overrides = enumerate(project.context.overrides, 1)
-    return [number for number, override in overrides if not any(map(override.when.takes_cell, cells))]
+    return [number for number, override in overrides if not any(map(override.when.matches_cell, cells))]
 
 
 def _for_any_release(when: Selector) -> Selector:

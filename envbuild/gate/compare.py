@@ -152,8 +152,8 @@ class GateRules:
         matching = [
             waiver
             for waiver in self.settings.waivers
-            if waiver.when.takes_built(framework, version, known_cuda, known_cudnn, python)
-            and waiver.when.takes_axes(result.axes)
+            if waiver.when.matches_built(framework, version, known_cuda, known_cudnn, python)
+            and waiver.when.matches_axes(result.axes)
             and (not waiver.checks or waiver.checks.issuperset(checks))
         ]
         return max(matching, key=lambda waiver: waiver.until, default=None)

@@ -61,7 +61,7 @@ def _settings_only_for(cell: Cell, other: Cell, overrides: Sequence[Override]) -
     return [
         replace(ImageSettings(), **filled(override.settings, placeholders))
         for override in overrides
-        if override.when.takes_cell(cell) and not override.when.takes_cell(other)
+        if override.when.matches_cell(cell) and not override.when.matches_cell(other)
     ]
 
 

@@ -104,7 +104,7 @@ class Gate:
         pairs = []
         for origin in filter(candidate.concerns, self.selection.allowed):
             cell = solver.solve(candidate.applied_to(origin))
-            if cell.id != origin.id and not any(exclude.takes_cell(cell) for exclude in project.matrix.excludes):
+            if cell.id != origin.id and not any(exclude.matches_cell(cell) for exclude in project.matrix.excludes):
                 baseline = self.baseline.find(origin, cell.id, candidate.unchanged_axes(origin))
                 pairs.append(_Pair(candidate, origin, cell, baseline))
         return [pair for pair in pairs if self._targets_of(pair)]

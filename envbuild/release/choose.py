@@ -132,7 +132,7 @@ class ImageSearch:
             hint = "the newest are named first; --list shows all"
             return EnvbuildError(f"no {self.level} image in {name} {ending}", first_few(lines, _MOST_NAMED), hint)
         if listing := self.repository.listing(self.level):
-            nearest = [parsed for parsed in listing if self.wanted.takes_name(parsed.framework)] or listing
+            nearest = [parsed for parsed in listing if self.wanted.matches_name(parsed.framework)] or listing
             cell_ids = list(dict.fromkeys(parsed.id for parsed in nearest))
             why = "the nearest are:\n" + first_few(cell_ids, _MOST_NAMED)
             return EnvbuildError(f"no {self.level} image in {name} matches", why, "--list shows all")
@@ -146,7 +146,7 @@ class ImageSearch:
         version, cuda, cudnn, python = parsed.order
         known_cuda = cuda if parsed.cuda else ()
         known_cudnn = cudnn if parsed.cudnn else None
-        return self.wanted.takes_built(parsed.framework, version, known_cuda, known_cudnn, python)
+        return self.wanted.matches_built(parsed.framework, version, known_cuda, known_cudnn, python)
 
     def _runnable(self) -> Iterator[ParsedTag]:
         """Yield the matching tags that the machine has no objection to."""

@@ -46,6 +46,7 @@ class HostRunner:
         self._queue.clear()
 
     def _run(self, test: SuiteTest) -> SuiteOutput | Broken:
+        """Unpack the suite into a temporary folder, and run it there."""
         plan = test.plan
         try:
             with (

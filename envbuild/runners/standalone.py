@@ -164,7 +164,9 @@ def _subjects(found: FoundPython, request: SmokeRequest, is_image: bool) -> list
     """Return what is asked of each framework that a Python has."""
 
     def user_checks(name: str) -> tuple[UserCheck, ...]:
-        return tuple(check for check in request.settings.checks if check.when.takes_name(name) and not check.when.axes)
+        return tuple(
+            check for check in request.settings.checks if check.when.matches_name(name) and not check.when.axes
+        )
 
     return [
         Subject(

@@ -22,7 +22,7 @@ __all__ = ["RuleSet", "all_rules", "machine_rules", "recipe_rules", "stack_rules
 def _shipped_rules() -> list[Rule]:
     """List envbuild's rules: the functions on stacks, then those on machines, then the rules of rules.toml."""
     coded = sorted(RULES, key=lambda rule: "target" in rule.reads)
-    written_as_data = [from_data(DataRule.parse(row)) for row in data_file("rules")["rule"]]
+    written_as_data = [from_data(DataRule.parse(table)) for table in data_file("rules")["rule"]]
     return [*coded, *written_as_data]
 
 

@@ -103,7 +103,7 @@ def solve_matrix(solver: Solver, matrix: Matrix, choices: Mapping[str, Choice] |
     try:
         cells = list(map(solve, matrix.axes.requests()))
         for exclude in matrix.excludes:
-            cells = [cell for cell in cells if not exclude.takes_cell(cell)]
+            cells = [cell for cell in cells if not exclude.matches_cell(cell)]
         cells += [solve(request) for include in matrix.includes for request in include.requests()]
         return _distinct(cells)
     finally:

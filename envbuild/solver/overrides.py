@@ -52,12 +52,12 @@ class SettingsByStack:
         if not (needs_versions or self._overrides):
             return self._plain
         matches = [
-            (takes_build(build) or takes_build(partner))
+            (matches_build(build) or matches_build(partner))
             and takes_cuda(cuda)
             and takes_cudnn(cudnn)
             and takes_python(python)
-            and (not override.when.axes or override.when.takes_axes(dict(axes)))
-            for override, (takes_build, takes_cuda, takes_cudnn, takes_python) in zip(
+            and (not override.when.axes or override.when.matches_axes(dict(axes)))
+            for override, (matches_build, takes_cuda, takes_cudnn, takes_python) in zip(
                 self._overrides, self._tests, strict=True
             )
         ]

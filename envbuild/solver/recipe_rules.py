@@ -60,7 +60,7 @@ def recipe_axis(_: Catalog, build: Build, python: Ver, image: ImageSettings) -> 
         return None
     for name, conditions in build.recipe_release.axes.items():
         value = image.axis_values.get(name)
-        if not any(condition.takes(value) for condition in conditions):
+        if not any(condition.matches(value) for condition in conditions):
             wanted = " or ".join(condition.text for condition in conditions)
             actual = f"not {value}" if value else f"and the cell has no axes.{name}"
             return Problem(f"{build} needs {name} {wanted}, {actual}", build.source("metadata"), axis=name)

@@ -35,11 +35,11 @@ class Selector:
     axes: Mapping[str, tuple[AxisCondition, ...]] = field(default_factory=dict)
 
     @classmethod
-    def parse(cls, row: Mapping[str, Any], gpus: Sequence[Gpu] = (), recipes: Sequence[Framework] = ()) -> Selector:
+    def parse(cls, table: Mapping[str, Any], gpus: Sequence[Gpu] = (), recipes: Sequence[Framework] = ()) -> Selector:
         """Read a selector from a TOML table. `gpus` and `recipes` are the user's own, which it may name."""
 
         def values(key: str) -> list[str]:
-            value = row.get(key) or []
+            value = table.get(key) or []
             return [value] if isinstance(value, str) else list(value)
 
         def ranges(key: str) -> tuple[Range, ...]:
@@ -51,7 +51,7 @@ class Selector:
             python=ranges("python"),
             driver=ranges("driver"),
             framework=tuple(parse_framework(text, recipes) for text in values("framework")),
-            axes={name: tuple(map(AxisCondition.parse, texts)) for name, texts in (row.get("axes") or {}).items()},
+            axes={name: tuple(map(AxisCondition.parse, texts)) for name, texts in (table.get("axes") or {}).items()},
             gpu=tuple(parse_gpu_condition(text, gpus) for text in values("gpu")),
         )
 
@@ -60,7 +60,7 @@ class Selector:
         """List the keys that are given: those of the stack, then the extra axes, then those of the machine."""
         return [key for key in (*AXES, *self.axes, *MACHINE_AXES) if key in self.axes or getattr(self, key)]
 
-    def takes_release(self, name: str, version: Version | None, build_cuda: Ver) -> bool:
+    def matches_release(self, name: str, version: Version | None, build_cuda: Ver) -> bool:
         """Tell whether the `framework` key matches a release, in its build for `build_cuda`."""
         return not self.framework or any(
             spec.framework.name == name
@@ -69,66 +69,66 @@ class Selector:
             for spec in self.framework
         )
 
-    def takes_build(self, build: Build | None) -> bool:
+    def matches_build(self, build: Build | None) -> bool:
         """Tell whether there is a build, and the `framework` key matches it."""
-        return build is not None and self.takes_release(build.framework.name, build.version, build.cuda)
+        return build is not None and self.matches_release(build.framework.name, build.version, build.cuda)
 
-    def takes_axes(self, values: Mapping[str, str | None]) -> bool:
+    def matches_axes(self, values: Mapping[str, str | None]) -> bool:
         """Tell whether the conditions on extra axes match these values."""
         for name, conditions in self.axes.items():
-            if not any(condition.takes(values.get(name)) for condition in conditions):
+            if not any(condition.matches(values.get(name)) for condition in conditions):
                 return False
         return True
 
-    def takes_name(self, name: str) -> bool:
+    def matches_name(self, name: str) -> bool:
         """Tell whether the `framework` key matches a framework of which only the name is known."""
         return not self.framework or any(spec.framework.name == name for spec in self.framework)
 
-    def takes(self, axis: str, version: Ver | None) -> bool:
+    def matches(self, axis: str, version: Ver | None) -> bool:
         """Tell whether the key for CUDA, cuDNN, Python or the driver matches. A given key never matches no version."""
         ranges: tuple[Range, ...] = getattr(self, axis)
         return not ranges or any(version and version in allowed for allowed in ranges)
 
-    def takes_built(self, name: str, version: Version, cuda: Ver, cudnn: Ver | None, python: Ver) -> bool:
+    def matches_built(self, name: str, version: Version, cuda: Ver, cudnn: Ver | None, python: Ver) -> bool:
         """Tell whether the selector matches an image that is known by its versions alone."""
         return (
-            self.takes_release(name, version, cuda)
-            and self.takes("cuda", cuda)
-            and self.takes("cudnn", cudnn)
-            and self.takes("python", python)
+            self.matches_release(name, version, cuda)
+            and self.matches("cuda", cuda)
+            and self.matches("cudnn", cudnn)
+            and self.matches("python", python)
         )
 
-    def takes_machine(self, target: Target) -> bool:
+    def matches_machine(self, target: Target) -> bool:
         """Tell whether the `gpu` and `driver` keys match a target."""
         gpu = target.gpu
         if self.gpu and not (gpu and any(_gpu_matches(gpu, condition) for condition in self.gpu)):
             return False
-        return self.takes("driver", target.driver)
+        return self.matches("driver", target.driver)
 
     def test(self, field: str) -> Callable[[Any], bool]:
         """Return a function that tests one field of a Stack, or the target."""
         if field == "build":
-            return self.takes_build
+            return self.matches_build
         if field == "image":
-            return lambda image: self.takes_axes(image.axis_values)
+            return lambda image: self.matches_axes(image.axis_values)
         if field == "target":
-            return self.takes_machine
+            return self.matches_machine
         # A Cuda or a Cudnn has a version. A Python is one itself.
-        return lambda value: self.takes(field, getattr(value, "version", value))
+        return lambda value: self.matches(field, getattr(value, "version", value))
 
-    def takes_cell(self, cell: Cell) -> bool:
+    def matches_cell(self, cell: Cell) -> bool:
         """Tell whether the selector matches a cell, by either of its frameworks. The machine's keys are not tested."""
         stack = cell.stack
         version = stack.build.version if stack and cell.version else None
-        takes_first = self.takes_release(cell.framework, version, stack.build.cuda if stack else ())
-        if not (takes_first or (stack and self.takes_build(stack.image.partner))):
+        takes_first = self.matches_release(cell.framework, version, stack.build.cuda if stack else ())
+        if not (takes_first or (stack and self.matches_build(stack.image.partner))):
             return False
-        if self.axes and not self.takes_axes(cell.axes):
+        if self.axes and not self.matches_axes(cell.axes):
             return False
         for axis in _VERSION_AXES:
             if getattr(self, axis):
                 shown = getattr(cell, axis)
-                if not self.takes(axis, ver(shown) if shown else None):
+                if not self.matches(axis, ver(shown) if shown else None):
                     return False
         return True
 
@@ -163,13 +163,13 @@ class DataRule:
     images_only: bool = False
 
     @classmethod
-    def parse(cls, row: Mapping[str, Any], gpus: Sequence[Gpu] = (), recipes: Sequence[Framework] = ()) -> DataRule:
+    def parse(cls, table: Mapping[str, Any], gpus: Sequence[Gpu] = (), recipes: Sequence[Framework] = ()) -> DataRule:
         """Read a rule from a TOML table, which holds the selector's keys too."""
         return cls(
-            name=row["name"],
-            when=Selector.parse(row, gpus, recipes),
-            message=row["message"],
-            source=row["source"],
-            level=row.get("level", "reject"),
-            images_only=row.get("images-only", False),
+            name=table["name"],
+            when=Selector.parse(table, gpus, recipes),
+            message=table["message"],
+            source=table["source"],
+            level=table.get("level", "reject"),
+            images_only=table.get("images-only", False),
         )

@@ -138,6 +138,7 @@ def unpatched_template(
 
 
 def _container(name: str, image: str, command: Sequence[str], variables: Mapping[str, str]) -> Object:
+    """Return one container of the pod."""
     return {
         "name": name,
         "image": image,

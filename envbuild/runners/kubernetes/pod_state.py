@@ -61,6 +61,7 @@ def state_of(job: Object | None, pods: Sequence[Object]) -> State:
 
 
 def _state_of_pod(pod: Object) -> State:
+    """Return what a pod's status says of its Job."""
     status = pod.get("status", {})
     containers = _container_states(status)
     terminated = containers.get(TESTED, {}).get("terminated")
