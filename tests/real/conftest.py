@@ -22,9 +22,9 @@ def building(folder, client):
     def tags():
         return {tag for image in client.images.list("envbuild") for tag in image.tags}
 
-    def build(matrix, *options, code=0):
+    def build(matrix, *options, device="cpu", code=0):
         (folder / "matrix.toml").write_text(matrix)
-        command = [sys.executable, "-m", "envbuild", "matrix", "--build", "--device", "cpu", "--json", *options]
+        command = [sys.executable, "-m", "envbuild", "matrix", "--build", "--device", device, "--json", *options]
         environment = {"ENVBUILD_CIFAR10": "generated", **os.environ}
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
         assert done.returncode == code, done.stderr + json.dumps(json.loads(done.stdout or "0"), indent=1)

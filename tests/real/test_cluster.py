@@ -29,6 +29,6 @@ def test_a_job_verifies_it_and_a_node_that_only_claims_a_gpu_fails_it(envbuild, 
             assert pulled["config_digest"] == run["config_digest"]
 
             with cluster.advertise_gpus(1, A100):
-                said = build(MATRIX, *options, "--device", "gpu", "--results", "gpu.json", code=1)
+                said = build(MATRIX, *options, "--results", "gpu.json", device="gpu", code=1)
             assert said.run["target"] == "A100" and "gpu-visible" in said.failures
             assert cluster.items("jobs") == []
