@@ -130,11 +130,15 @@ def _name_of(image_id: str, tags: Sequence[str]) -> str:
 
 
 def _tags_from_envbuild(image: ImageInfo, claims: Sequence[Claims]) -> list[str]:
-    """Return the tags that envbuild gave an image, as against any that its user gave it."""
+    """Return the tags that envbuild gave an image, as against any that its user gave it.
+
+    The tag that results name comes first, since engines list tags in orders of their own.
+    """
     cell_id = (image.config.get("Labels") or {}).get(_CELL_LABEL)
     pattern = rf"envbuild(-bisect)?:{re.escape(cell_id)}(-[0-9a-f]{{12}})?" if cell_id else _NON_CELL_TAGS
     project_tags = {f"{name}:{cell_id}" for project in claims for name in project.names}
-    return [tag for tag in image.tags if re.fullmatch(pattern, tag) or tag in project_tags]
+    tags = [tag for tag in image.tags if re.fullmatch(pattern, tag) or tag in project_tags]
+    return sorted(tags, key=lambda tag: not re.search(r"-[0-9a-f]{12}$", tag))
 
 
 def _is_current(image: ImageInfo, tags: Sequence[str], only: Sequence[str], is_claimed: bool) -> bool:

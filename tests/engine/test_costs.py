@@ -153,6 +153,7 @@ def test_prune_removes_only_what_envbuild_made(envbuild, matrix, build, engine, 
     def tags():
         return {tag for it in engine.client.images.list() for tag in it.tags}
 
+    build("--no-smoke")  # so that the base is there already, whichever test comes first
     # A copy that has forgotten the other tests' images, which are then someone else's.
     cache = shutil.copytree(cache_dir(), tmp_path / "cache", ignore=shutil.ignore_patterns("images"))
     monkeypatch.setenv("ENVBUILD_CACHE", str(cache))

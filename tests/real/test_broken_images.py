@@ -55,12 +55,14 @@ def test_a_damaged_image(changed, smoke, framework, script, check, words, expect
     ],
 )
 def test_a_library_that_is_opened_only_on_first_use_is_cut_short(changed, smoke, framework, path):
-    assert path in smoke(changed(framework, f"truncate -s 100000 {path}")).failures["libraries"]
+    detail = smoke(changed(framework, f"truncate -s 100000 {path}")).failures["libraries"]
+    assert path in detail or (framework == "jax" and "SIGBUS" in detail)  # JAX may open it before the check does
 
 
 @heavy
 def test_libraries_found_only_through_ld_library_path(changed, smoke):
-    said = smoke(changed("torch", MOVE_CUDNN, "ENV LD_LIBRARY_PATH=/opt/cudnn"))
+    unlisted = f"{MOVE_CUDNN}; rm -r nvidia_cudnn*.dist-info"  # or `libraries` would miss the wheel's files
+    said = smoke(changed("torch", unlisted, "ENV LD_LIBRARY_PATH=/opt/cudnn"))
     assert (list(said.failures), cause(said)) == (["clean-env"], "environment")
 
 
