@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar, get_args
 
 from envbuild.catalog.gpus import Gpu, find_gpu
 from envbuild.errors import InputError
@@ -30,11 +30,7 @@ RunnerName = Literal["docker", "kubernetes"]
 
 MATRIX = Path("matrix.toml")
 RESULTS = Path(".envbuild/results.json")
-_CHOICES = {
-    "device": ("auto", "gpu", "cpu"),
-    "level": ("certified", "verified"),
-    "runner": ("docker", "kubernetes"),
-}
+_CHOICES = {"device": get_args(DeviceName), "level": get_args(LevelName), "runner": get_args(RunnerName)}
 
 
 class Reader:

@@ -10,9 +10,10 @@ from envbuild.net.referrers import read_attached, referrers
 from envbuild.release.certificate import CERTIFICATE
 from tests.support.evidence import client
 from tests.support.golden import assert_golden, shape_of
+from tests.support.paths import ROOT
 
 pytestmark = [pytest.mark.engine, pytest.mark.network]
-MINIMAL = Path(__file__).parents[2] / "examples/minimal"
+MINIMAL = ROOT / "examples/minimal"
 CHECK = """
 [[smoke.check]]
 name = "old"

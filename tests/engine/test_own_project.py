@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 from envbuild.api import learn
+from tests.support.paths import ROOT
 
 pytestmark = [pytest.mark.engine, pytest.mark.network]
-MINIMAL = Path(__file__).parents[2] / "examples/minimal"
+MINIMAL = ROOT / "examples/minimal"
 CELL = "plain2.2.6-py3.12"
 RESULTS = Path(".envbuild/results.json")
 

@@ -3,11 +3,11 @@
 import json
 import os
 import re
-from pathlib import Path
 
 from envbuild import __version__
+from tests.support.paths import DATA
 
-GOLDEN = Path(__file__).parents[1] / "data" / "golden"
+GOLDEN = DATA / "golden"
 _STEADY_KEYS = {"format", "id", "status", "verdict", "level", "support", "certified", "signature", "mark", "pulled"}
 
 

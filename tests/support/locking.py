@@ -43,3 +43,8 @@ def rejection(envbuild):
 def selection_of(file="matrix.toml", **options):
     """The cells of a matrix file, under its lock as that stands."""
     return select(load_project(Path(file)), **options)
+
+
+def sha256_of(name):
+    """The hash that the lock has for a package of the usual cell."""
+    return next(file.sha256 for file in read_lock(Path("envbuild.lock")).files_of(CELL) if file.name == name)

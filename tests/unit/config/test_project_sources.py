@@ -5,9 +5,8 @@ from pathlib import Path
 import pytest
 
 from envbuild.config.project_indexes import read_indexes
-from envbuild.lock.file import read_lock
 from envbuild.util.files import tomllib
-from tests.support.locking import CELL, locked, matrix, rejection
+from tests.support.locking import locked, matrix, rejection, sha256_of
 
 pytestmark = pytest.mark.usefixtures("packages")
 
@@ -29,10 +28,6 @@ def write_project(private, tool, keys, more="", dependencies=("acme", "pillow"))
         {more}
     """)
     matrix(image='requirements = "pyproject.toml"')
-
-
-def sha256_of(name):
-    return next(file.sha256 for file in read_lock(Path("envbuild.lock")).files_of(CELL) if file.name == name)
 
 
 @pytest.mark.parametrize("keys", ['priority = "supplemental"', 'priority = "secondary"', "secondary = true"])

@@ -8,16 +8,11 @@ from pathlib import Path
 import pytest
 
 from envbuild.errors import redact
-from envbuild.lock.file import read_lock
 from envbuild.net import conda
-from tests.support.locking import CELL, PINS, locked, matrix, rejection
+from tests.support.locking import PINS, locked, matrix, rejection, sha256_of
 
 pytestmark = pytest.mark.usefixtures("packages")
 TOKEN = "tk-9f8Ab7c6D5e4f3a2b1c0"
-
-
-def sha256_of(name):
-    return next(file.sha256 for file in read_lock(Path("envbuild.lock")).files_of(CELL) if file.name == name)
 
 
 @pytest.fixture
