@@ -21,9 +21,9 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_ARENA_MAX = -8
 _MIB = 1024 * 1024
-_OBJECTS_BETWEEN_COLLECTIONS = (
-    100_000  # With the usual few hundred, Python searches for garbage all through its imports.
-)
+# With the usual few hundred objects between its searches for garbage, Python searches all through its imports.
+_OBJECTS_BEFORE_FIRST_COLLECTION = 500_000  # A short command makes fewer.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 # Each command, and the module that holds it.
 COMMANDS = {
@@ -139,7 +139,8 @@ def _report(error: EnvbuildError, as_json: bool) -> int:
 
 def _start_quickly() -> None:
     """Spare this process two costs of loading its libraries."""
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    gc.set_threshold(_OBJECTS_BEFORE_FIRST_COLLECTION)
+    gc.callbacks.append(lambda phase, details: gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS))
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]  # httpx does without its own command line.
 
 

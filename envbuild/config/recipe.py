@@ -13,9 +13,10 @@ from envbuild.catalog.checks import reported_name
 from envbuild.catalog.model import Framework, unread_recipe
 from envbuild.catalog.recipe import Axis, AxisCondition, Command, Limit, Recipe, Release, Settings
 from envbuild.config.image import axis_of, image_settings
+from envbuild.config.json_schema import json_schema_of
 from envbuild.config.read import TomlTable, read_toml, validated
 from envbuild.config.recipe_schema import FORMAT, RecipeFile, ReleaseTable
-from envbuild.config.tables import ImageTable, json_schema_of
+from envbuild.config.tables import ImageTable
 from envbuild.config.values import Vocabulary, leaves_its_folder
 from envbuild.errors import InputError
 from envbuild.solver.selector import DataRule

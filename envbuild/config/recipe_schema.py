@@ -37,7 +37,7 @@ class ReleaseTable(tables.AxisConditions):
     python: tables.PythonRanges | None = None
     gpu: Capabilities | None = None
     """Compute capabilities, such as ">=3.5"."""
-    image: ImageTable = ImageTable()
+    image: ImageTable = ImageTable.model_construct()
     """More settings for these releases."""
 
 
@@ -74,7 +74,7 @@ class RecipeFile(Table):
     libraries: list[Library] = []
     """CUDA's libraries that it needs, beside the runtime and cuDNN."""
     release: Tables[ReleaseTable] = Field(min_length=1)
-    image: ImageTable = ImageTable()
+    image: ImageTable = ImageTable.model_construct()
     adapter: AdapterTable | None = None
     check: Tables[CheckTable] = []
     """Commands that report in the suite's JSON lines."""

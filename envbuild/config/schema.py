@@ -12,6 +12,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from envbuild.catalog.recipe import axis_word
 from envbuild.config import values
 from envbuild.config.addons import AddonTable
+from envbuild.config.json_schema import json_schema_of
 from envbuild.config.kubernetes import ClusterSettings
 from envbuild.config.probes import PackageTable, ProbeTable
 from envbuild.config.slurm import SlurmJobTable, SlurmTable
@@ -27,7 +28,6 @@ from envbuild.config.tables import (
     SomeConditions,
     SomeLines,
     Table,
-    json_schema_of,
 )
 from envbuild.config.values import Tables, any_number_of, checked, one_or_more, version
 
@@ -99,7 +99,7 @@ class TargetTable(Table):
     """What to call it in reports."""
     node_selector: dict[str, values.LINE] = {}
     """On Kubernetes, the labels of its nodes, in place of NVIDIA's."""
-    slurm: SlurmJobTable = SlurmJobTable()
+    slurm: SlurmJobTable = SlurmJobTable.model_construct()
     """On Slurm, what its jobs ask for, in place of what [slurm] says."""
 
     @model_validator(mode="after")
@@ -233,10 +233,10 @@ class MatrixFile(Table):
     """Machines that the images are for. A cell is kept if it serves at least one."""
     exclude: Tables[SomeConditions] = []
     include: Tables[AxesTable] = []
-    image: MatrixImageTable = MatrixImageTable()
+    image: MatrixImageTable = MatrixImageTable.model_construct()
     override: Tables[OverrideTable] = []
     """More [image] settings for the cells that match. Lists add up; other values replace."""
-    solve: SolveTable = SolveTable()
+    solve: SolveTable = SolveTable.model_construct()
     rule: Tables[RuleTable] = []
     """Your own rules."""
     gpu: Tables[GpuTable] = []
@@ -245,10 +245,10 @@ class MatrixFile(Table):
     """Corrections to the catalog."""
     addon: Tables[AddonTable] = []
     """Your own facts about packages that are compiled against a framework, or need the system's libraries."""
-    smoke: SmokeTable = SmokeTable()
-    gate: GateTable = GateTable()
-    kubernetes: KubernetesTable = KubernetesTable()
-    slurm: SlurmTable = SlurmTable()
+    smoke: SmokeTable = SmokeTable.model_construct()
+    gate: GateTable = GateTable.model_construct()
+    kubernetes: KubernetesTable = KubernetesTable.model_construct()
+    slurm: SlurmTable = SlurmTable.model_construct()
 
 
 def json_schema() -> dict[str, Any]:

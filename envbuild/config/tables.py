@@ -39,18 +39,13 @@ CONDITIONS = ("framework", "cuda", "cudnn", "python", "platform", "gpu", "driver
 class Table(BaseModel):
     """The base of every table. It refuses unknown keys, and takes a key with dashes or with underscores."""
 
+    # A table that is a default is made with `model_construct`, which doesn't build its validator while envbuild starts.
     model_config = ConfigDict(
         defer_build=True,
         extra="forbid",
         alias_generator=lambda name: name.replace("_", "-"),
         populate_by_name=True,
-        use_attribute_docstrings=True,
     )
-
-
-def json_schema_of(model: type[Table], title: str) -> dict[str, Any]:
-    """Return the JSON Schema of the file that a model describes."""
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **model.model_json_schema(), "title": title}
 
 
 class AxisConditions(Table):

@@ -13,7 +13,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import IO
 
-from envbuild.diagnose import build_cause
 from envbuild.engine import STOPPED, Ending, Engine, Launch
 from envbuild.errors import BuildError, EnvbuildError, MachineError, printable
 from envbuild.images import PREFIX, PYTHON, SITE_PACKAGES
@@ -102,6 +101,8 @@ class Sandbox:
         what = f"{title} failed to build" if wanted == "wheel" else "its build code fails"
         if ending.timed_out:
             return BuildError(what, f"it ran for more than {_TIMEOUTS[wanted]} s")
+
+        from envbuild.diagnose import build_cause  # It loads slowly, and most builds don't fail.
 
         lines = [printable(line.strip())[:_LONGEST_LINE] for line in output.splitlines() if line.strip()]
         telling = list(dict.fromkeys(filter(_TELLING_LINE.search, lines))) or lines

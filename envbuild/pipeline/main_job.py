@@ -7,6 +7,7 @@ import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from envbuild.config.unused import unmatched_overrides
 from envbuild.engine.cleanup import find_leftovers
@@ -29,11 +30,7 @@ from envbuild.pipeline.selection import Selection, lock_selection, select
 from envbuild.pipeline.services import Services
 from envbuild.pipeline.steps import CellSteps
 from envbuild.pipeline.tester import Tester
-from envbuild.release.cosign import Cosign
-from envbuild.release.publish import Publisher, PublishOutcome
 from envbuild.release.repository import Repository
-from envbuild.release.staging import Staging, staged_manifest
-from envbuild.release.upload import Uploader
 from envbuild.results.cell import CellResult, order_of, reaches
 from envbuild.results.run import Run
 from envbuild.results.shards import StoredShard
@@ -49,6 +46,11 @@ from envbuild.user_files.project import project_files
 from envbuild.util.locks import process_lock
 from envbuild.util.pools import WorkerPools
 from envbuild.util.text import short_digest
+
+if TYPE_CHECKING:  # A job that pushes nothing doesn't wait for these to load.
+    from envbuild.release.publish import Publisher, PublishOutcome
+    from envbuild.release.staging import Staging
+    from envbuild.release.upload import Uploader
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,13 +165,23 @@ class _MainJob:
         return Repository(name, self._store.http, writes=writes) if name else None
 
     def _uploader(self, repository: Repository) -> Uploader:
+        from envbuild.release.upload import Uploader
+
         return Uploader(repository.registry, self._store, self._progress, self._services.engine)
+
+    def _open_staging(self, repository: Repository) -> Staging:
+        from envbuild.release.staging import Staging
+
+        return Staging(self._services.engine(), self._uploader(repository))
 
     def _open_publisher(self) -> Publisher | None:
         """Return the publisher for --publish, if that was given. A key that can't sign is an error."""
         repository = self._repository(self._options.publish, writes=True)
         if repository is None:
             return None
+        from envbuild.release.cosign import Cosign
+        from envbuild.release.publish import Publisher
+
         cosign = Cosign(self._options.key) if self._options.key else None
         if cosign:
             cosign.check_private_key()
@@ -209,7 +221,7 @@ class _MainJob:
             selection=self._selection,
             options=options,
             builder=builder,
-            staging=Staging(engine, self._uploader(self._staging)) if self._staging else None,
+            staging=self._open_staging(self._staging) if self._staging else None,
             publisher=None if self._runner.needs_registry else self._publisher,
         )
         return Scheduler(steps, self._tester, self._recorder, fetcher, pools)
@@ -268,6 +280,8 @@ class _MainJob:
 
     def _staged_image(self, cell: Cell) -> ImageUnderTest:
         """Record and return a cell's staged image. One that was built here must be the very one that is staged."""
+        from envbuild.release.staging import staged_manifest
+
         assert self._staging
         if fault := self._selection.faults.get(cell.id):
             raise fault
