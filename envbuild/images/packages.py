@@ -80,7 +80,7 @@ def package_layers(lock: Lock, cell_id: str) -> dict[Layer, list[LockedFile]]:
 def keep_conda(layer: Layer, files: Sequence[LockedFile]) -> None:
     """Install downloaded conda packages into a scratch folder, and store that in the cache as the layer."""
     from envbuild.lock.conda import conda_package
-    from envbuild.net import conda
+    from envbuild.net.conda_install import install
 
     is_toolchain = layer.key != layer_key(files, toolchain=False)
     prefix = TOOLCHAIN if is_toolchain else PREFIX
@@ -88,7 +88,7 @@ def keep_conda(layer: Layer, files: Sequence[LockedFile]) -> None:
         folder = Path(scratch, "env")
         downloads = {conda_package(file): DownloadCache.path(file.sha256) for file in files}
         platform = ARM64 if any(file.subdir == ARM64.conda_subdir for file in files) else AMD64
-        conda.install(downloads, folder, prefix, platform)
+        install(downloads, folder, prefix, platform)
         entries = folder_entries(folder, prefix.removeprefix("/"))
         keep(layer.key, _in_image_layout(entries, prefix))
 

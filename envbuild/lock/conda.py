@@ -18,7 +18,7 @@ from envbuild.catalog.nvidia import applicable
 from envbuild.lock.conflicts import RejectedError
 from envbuild.lock.file import Lock, LockedCell, LockedFile, conda_prefix, python_of
 from envbuild.lock.pythons import recent_python
-from envbuild.net import conda
+from envbuild.net.conda_question import CondaPackage, CondaQuestion, UnsolvableError, python_spec
 from envbuild.solver.compat import compat_package
 from envbuild.solver.model import Cell, Stack, glibc_of
 from envbuild.solver.supply import FIRST_NVCC, conda_cuda, from_conda, needs_nvcc, toolchain
@@ -97,7 +97,7 @@ class CondaResolver:
             for name in build.toolchain
             if _is_for(cell, self._old.files[name])
         ]
-        question = conda.CondaQuestion(specs, glibc_of(cell), platform=image.platform)
+        question = CondaQuestion(specs, glibc_of(cell), platform=image.platform)
         with self._one_at_a_time:
             return self._solve(question, list({file.name: file for file in old_files}.values()), "the compilers")
 
@@ -110,7 +110,7 @@ class CondaResolver:
                 return self._python_files(old_cells[cell_id])
         try:
             packages = self._solve_python(cell.chosen.python, glibc_of(cell), cell.chosen.image.platform)
-        except conda.UnsolvableError as error:
+        except UnsolvableError as error:
             raise RejectedError("python-release", "python", str(error), "conda-forge") from None
         return [_locked_file(package) for package in packages]
 
@@ -146,8 +146,8 @@ class CondaResolver:
     def _solve_with_python(self, cell: Cell, specs: Sequence[str]) -> list[LockedFile]:
         """Solve for these specs beside the cell's Python, within its limits on CUDA, cuDNN and NumPy."""
         stack = cell.chosen
-        question = conda.CondaQuestion(
-            specs=[conda.python_spec(stack.python), *specs],
+        question = CondaQuestion(
+            specs=[python_spec(stack.python), *specs],
             glibc=glibc_of(cell),
             constraints=[*_constraints(stack), *self._limits_of_the_day(stack)],
             omitted=stack.image.conda_omit,
@@ -167,6 +167,8 @@ class CondaResolver:
         """Return the limits that as-of puts on the user's conda packages. The libraries under those may be newer."""
         if self._as_of is None:
             return []
+        from envbuild.net import conda  # It loads slowly.
+
         newest = conda.newest_releases(stack.image.conda, self._as_of, stack.image.platform)
         return [f"{name} <={version}" for name, version in newest.items()]
 
@@ -175,7 +177,7 @@ class CondaResolver:
         specs = toolchain(cell.chosen, glibc_of(cell))
         if not specs:
             return []
-        question = conda.CondaQuestion(specs, glibc_of(cell), platform=cell.chosen.image.platform)
+        question = CondaQuestion(specs, glibc_of(cell), platform=cell.chosen.image.platform)
         return self._solve(question, self._old_files(cell, of_toolchain=True), "the compilers")
 
     def _old_files(self, cell: Cell, *, of_toolchain: bool) -> list[LockedFile]:
@@ -188,22 +190,22 @@ class CondaResolver:
             return [file for file in files if file.filename in locked.toolchain]
         return [file for file in files if file.filename not in locked.toolchain]
 
-    def _solve(
-        self, question: conda.CondaQuestion, old_files: Sequence[LockedFile], description: str
-    ) -> list[LockedFile]:
+    def _solve(self, question: CondaQuestion, old_files: Sequence[LockedFile], description: str) -> list[LockedFile]:
         """Solve a question, preferring the old files. The description says in a rejection what was asked for."""
+        from envbuild.net import conda  # It loads slowly, and a lock that has its Python doesn't need it.
+
         preferred = [conda_package(file) for file in old_files if file.normalized_name not in self._update]
         try:
             packages = conda.solve(question, preferred)
-        except conda.UnsolvableError as error:
+        except UnsolvableError as error:
             message = f"conda can't install {description}: {error}"
             raise RejectedError("resolution", "package", message, "conda-forge") from None
         return [_locked_file(package) for package in packages]
 
 
-def conda_package(file: LockedFile) -> conda.CondaPackage:
+def conda_package(file: LockedFile) -> CondaPackage:
     """Return a locked conda file as the channel's client takes it."""
-    return conda.CondaPackage(
+    return CondaPackage(
         filename=file.published_name,
         name=file.name,
         version=file.version,
@@ -213,7 +215,7 @@ def conda_package(file: LockedFile) -> conda.CondaPackage:
     )
 
 
-def _locked_file(package: conda.CondaPackage) -> LockedFile:
+def _locked_file(package: CondaPackage) -> LockedFile:
     return LockedFile(index=CONDA, **{**asdict(package), "filename": conda_prefix(package.subdir) + package.filename})
 
 

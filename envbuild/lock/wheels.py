@@ -149,7 +149,7 @@ class WheelResolver:
         )
         wheels = {}
         for build in stack.builds:
-            question, wheels[build] = self._framework_wheels(question, build, stack)
+            question, wheels[build] = self._framework_wheels(question, build, stack, preferences)
         needs = {
             build: read_needs(questions.requires_of(wheels[build]), question.interpreter, build.extras)
             for build in wheels
@@ -254,12 +254,16 @@ class WheelResolver:
             raise RejectedError("clashing-files", "package", str(error), "the wheels' file lists") from None
         return list(map(str, overlaps))
 
-    def _framework_wheels(self, question: WheelQuestion, build: Build, stack: Stack) -> tuple[WheelQuestion, Chosen]:
+    def _framework_wheels(
+        self, question: WheelQuestion, build: Build, stack: Stack, preferences: Mapping[str, str]
+    ) -> tuple[WheelQuestion, Chosen]:
         """Return the wheels of a framework itself, and a question that goes on finding those very wheels.
 
         An index may offer a build for the CPU under the CUDA build's own version. The default index is then asked.
         """
-        found = self._ask(replace(question, requirements=build.requirements), stack, "framework")
+        found = self._ask(
+            replace(question, requirements=build.requirements, preferences=preferences), stack, "framework"
+        )
         default = self.uv.search_path(stack.image.indexes).default
         if _lacks_cuda(build, found, question.interpreter) and default:
             question = replace(question, origins={**question.origins, **dict.fromkeys(found, default)})

@@ -1,6 +1,6 @@
 """A client for conda-forge, where each image's Python, compilers and older CUDA come from.
 
-It finds the user's mirror of the channel, solves for packages and installs downloaded ones, all through py-rattler.
+It finds the user's mirror of the channel and solves for packages, both through py-rattler.
 """
 
 from __future__ import annotations
@@ -11,64 +11,24 @@ import datetime
 import functools
 import os
 import re
-import tarfile
-import tempfile
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import rattler
-from rattler import exceptions, package_streaming
+from rattler import exceptions
 
 from envbuild.catalog.model import CONDA
-from envbuild.catalog.platform import AMD64, Platform
-from envbuild.errors import BuildError, InputError, MachineError
+from envbuild.catalog.platform import Platform
+from envbuild.errors import InputError, MachineError
+from envbuild.net.conda_question import CondaPackage, CondaQuestion, UnsolvableError, python_spec
 from envbuild.util.cache import cache_dir
-from envbuild.util.files import MOST_IN_MEMORY, MOST_UNPACKED, config_home, human_size
+from envbuild.util.files import config_home
 from envbuild.util.versions import Ver, dotted
 
-_INDEX_JSON = "info/index.json"  # the file in which a package describes itself
 _ASSUMED_KERNEL = "4.18"
-_FIRST_FREE_THREADED_PYTHON = (3, 13)
 _LONGEST_REPORT = 500  # in characters
 _CHANNEL_ERRORS = (exceptions.GatewayError, exceptions.InvalidChannelError, exceptions.FetchRepoDataError)
-_INSTALL_ERRORS = (
-    exceptions.ExtractError,
-    exceptions.InstallerError,
-    exceptions.IoError,
-    tarfile.TarError,
-    EOFError,
-    OSError,
-)
-
-
-@dataclass(frozen=True)
-class CondaPackage:
-    """One file of the channel."""
-
-    filename: str
-    name: str
-    version: str
-    size: int
-    sha256: str
-    subdir: str | None  # its folder on the channel, such as "linux-64" or "noarch"
-
-
-@dataclass(frozen=True)
-class CondaQuestion:
-    """What to solve for, and the machine that the packages are to run on."""
-
-    specs: Sequence[str]
-    glibc: Ver
-    constraints: Sequence[str] = ()  # limits on packages, which don't themselves ask for those
-    omitted: Sequence[str] = ()  # packages that nothing is taken to depend on
-    cuda: str = ""  # the CUDA version that the machine's driver is taken to support, if it has one
-    platform: Platform = AMD64
-
-
-class UnsolvableError(Exception):
-    """The channel has no set of packages that answers a question."""
 
 
 # Finding the channel
@@ -140,15 +100,6 @@ def _channel_under(server_url: str) -> str:
 
 
 # Solving
-
-
-def python_spec(python: Ver) -> str:
-    """Return the spec of an ordinary CPython of this version.
-
-    It rules out the free-threaded builds, whose build strings end in "t", because they can't load ordinary wheels.
-    """
-    build_string = f"*_cp3{python[1]}" if python >= _FIRST_FREE_THREADED_PYTHON else "*_cpython"
-    return f"python {dotted(python)}.* {build_string}"
 
 
 def solve_python(python: Ver, glibc: Ver, platform: Platform) -> list[CondaPackage]:
@@ -288,75 +239,3 @@ def _package_of(record: rattler.RepoDataRecord) -> CondaPackage:
         sha256=record.sha256.hex(),
         subdir=record.subdir,
     )
-
-
-# Installing
-
-
-def install(files: Mapping[CondaPackage, Path], folder: Path, prefix: str, platform: Platform) -> None:
-    """Install downloaded packages into `folder`, patched to run from `prefix`. Their link scripts are not run."""
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        try:
-            records = [_local_record(package, path, Path(scratch)) for package, path in files.items()]
-            installing = rattler.install(
-                records,
-                folder,
-                cache_dir=Path(scratch, "packages"),
-                platform=rattler.Subdir(platform.conda_subdir),
-                execute_link_scripts=False,
-                show_progress=False,
-                alternative_target_prefix=prefix,
-            )
-            asyncio.run(installing)
-        except _INSTALL_ERRORS as error:
-            is_fault_of_machine = getattr(error, "errno", None) or re.search("No space left|quota", str(error))
-            error_class = MachineError if is_fault_of_machine else BuildError
-            raise error_class("can't install the conda packages", str(error)) from error
-
-
-def _local_record(package: CondaPackage, path: Path, scratch: Path) -> rattler.RepoDataRecord:
-    """Return a record by which rattler installs a downloaded package, without asking the channel about it."""
-    archive = scratch / package.filename  # the name tells the archive's format, and the cache has it under a hash
-    archive.symlink_to(path)
-    index_json = scratch / f"{package.name}.json"
-    index_json.write_bytes(_read_index_json(archive))
-    record = rattler.PackageRecord.from_index_json(index_json, package.size, package.sha256)
-    return rattler.RepoDataRecord(record, package.filename, archive.as_uri(), scratch.as_uri())
-
-
-def _read_index_json(archive: Path) -> bytes:
-    """Return a package's index.json. Raises BuildError if the package unpacks to more than the limit."""
-    if archive.name.endswith(".tar.bz2"):  # it is slow to inflate, and rattler would do that once for each section
-        return _read_index_json_of_tar(archive)
-    return asyncio.run(_read_index_json_of_conda(archive))
-
-
-def _read_index_json_of_tar(archive: Path) -> bytes:
-    index_json = b""
-    unpacked = 0
-    with tarfile.open(archive, "r:bz2") as tar:
-        for member in tar:
-            unpacked += member.size
-            _check_unpacked_size(archive, unpacked)
-            file = tar.extractfile(member) if member.name == _INDEX_JSON else None
-            if file:
-                index_json = file.read(MOST_IN_MEMORY)
-    return index_json
-
-
-async def _read_index_json_of_conda(archive: Path) -> bytes:
-    index_json = b""
-    unpacked = 0
-    package = await package_streaming.PackageArchive.from_path(archive)
-    for section in ("info", "pkg"):
-        async for entry in package.stream(section):
-            unpacked += entry.size
-            _check_unpacked_size(archive, unpacked)
-            if entry.name == _INDEX_JSON and entry.size < MOST_IN_MEMORY:
-                index_json = await entry.read()
-    return index_json
-
-
-def _check_unpacked_size(archive: Path, unpacked: int) -> None:
-    if unpacked > MOST_UNPACKED:
-        raise BuildError(f"{archive.name} unpacks to more than the limit of {human_size(MOST_UNPACKED)}")

@@ -21,18 +21,25 @@ def answer_from_cache(question: WheelQuestion, resolve: Callable[[WheelQuestion]
     An old page can hide a newer release. So the answer counts only if no release in it was uv's to choose: each is
     the one that the lock had or the one that the user has pinned, and each is a wheel.
     """
+    locked = question.preferences
     asked = applicable(question.requirements, question.interpreter)
-    pins = {line.name: part.version for line in asked for part in line.specifier if part.operator == "=="}
-    changed = {name: version for name, version in pins.items() if question.preferences.get(name, version) != version}
-    if not changed:
+    changed = {
+        line.name: part.version
+        for line in asked
+        for part in line.specifier
+        if part.operator == "==" and line.name in locked and not part.contains(locked[line.name], prereleases=True)
+    }
+    is_all_locked = not question.dependencies and all(line.name in locked for line in asked)
+    if not (changed or is_all_locked):
         return None
     lines = [f"{name}=={version}" for name, version in changed.items()]
-    unchanged = sorted(question.preferences.keys() - changed.keys())
+    unchanged = sorted(locked.keys() - changed.keys())
     try:
-        resolve(replace(question, requirements=lines, excludes=[*question.excludes, *unchanged]))
+        if changed:
+            resolve(replace(question, requirements=lines, excludes=[*question.excludes, *unchanged]))
         answer = resolve(replace(question, offline=True))
     except (EnvbuildError, NeedsMetadataError, UnsatisfiableError):
         return None
-    known = {**question.preferences, **changed}
+    known = {**locked, **changed}
     is_settled = all(files[0].version == known.get(name) and not files[0].is_source for name, files in answer.items())
     return answer if is_settled else None

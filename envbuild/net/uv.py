@@ -136,14 +136,14 @@ class Uv:
 
     def resolve(self, question: WheelQuestion) -> dict[str, list[Wheel]]:
         """Return each package's usable wheels, best first. Raises UnsatisfiableError if there is no solution."""
-        return (self._may_use_old_pages(question) and answer_from_cache(question, self._resolve)) or self._resolve(
-            question
-        )
+        if self._may_use_old_pages(question) and (answer := answer_from_cache(question, self._resolve)):
+            return answer
+        return self._resolve(question)
 
     def _may_use_old_pages(self, question: WheelQuestion) -> bool:
         """Tell whether a question has one index. With several, a page that uv lacks would send it on to the next."""
         has_one_index = len(self.search_path(question.project_indexes).indexes) == 1 and not question.origins
-        return has_one_index and question.dependencies and not question.refresh
+        return has_one_index and bool(question.preferences) and not question.refresh
 
     def _resolve(self, question: WheelQuestion) -> dict[str, list[Wheel]]:
         with tempfile.TemporaryDirectory(prefix="envbuild-") as folder:
