@@ -17,7 +17,8 @@ from envbuild.engine import Engine
 from envbuild.errors import MachineError
 from envbuild.images.layers import Layer, keep_blocks, read_blocks
 from envbuild.util import liveness
-from envbuild.util.tar import BLOCK, END, MTIME
+from envbuild.util.tar import END, MTIME
+from envbuild.util.tar_header import BLOCK
 
 # These are logs and caches that hold the time, and the places where an engine mounts its own files.
 _VOLATILE = re.compile(

@@ -11,7 +11,8 @@ import zlib
 from collections.abc import Iterable, Iterator
 
 from envbuild.util.files import CHUNK
-from envbuild.util.tar import BLOCK, END, Entry, in_blocks
+from envbuild.util.tar import END, Entry, in_blocks
+from envbuild.util.tar_header import BLOCK
 
 # A member starts with the magic number, the method (deflate), no flags, no time and an unknown system (RFC 1952).
 _GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"

@@ -19,7 +19,8 @@ from isal import igzip
 
 from envbuild.images import PREFIX
 from envbuild.images.chained import chained
-from envbuild.images.wheel import wheel_entries, zip_entries
+from envbuild.images.wheel import wheel_entries
+from envbuild.images.zip_members import zip_entries
 from envbuild.lock.downloads.cache import DownloadCache
 from envbuild.util import liveness
 from envbuild.util.cache import cache_dir

@@ -1,19 +1,19 @@
 """Lists the files that installing a wheel would make. They are read from the download, and never unpacked on the host.
 
 The `installer` library decides where each file goes. It is given a destination that notes files and writes none.
+It isn't shown the files that simply go to site-packages, as it would take most of a small build's time over them.
 """
 
 from __future__ import annotations
 
 import base64
-import functools
 import hashlib
 import os
 import posixpath
-import struct
+import stat
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO, Literal, cast
 
@@ -24,13 +24,13 @@ from installer.records import Hash, InvalidRecordEntry, RecordEntry, parse_recor
 from installer.scripts import InvalidScript, Script
 from installer.sources import WheelFile
 from installer.utils import Scheme, construct_record_file, fix_shebang
-from isal import isal_zlib
 
 from envbuild.errors import BuildError
 from envbuild.images import INCLUDE, PREFIX, PYTHON, SITE_PACKAGES
+from envbuild.images.zip_members import checked_blocks, entry_of
 from envbuild.net.wheelinfo import UNREADABLE, check_sizes
-from envbuild.util.files import CHUNK, MOST_IN_MEMORY, human_size
-from envbuild.util.tar import Deflated, Entry
+from envbuild.util.files import MOST_IN_MEMORY, human_size
+from envbuild.util.tar import Entry
 
 # Reading a malformed wheel can raise any of these.
 _INVALID_WHEEL_ERRORS = (
@@ -41,15 +41,13 @@ _INVALID_WHEEL_ERRORS = (
     KeyError,
     ValueError,
     AssertionError,
-    NotImplementedError,
+    RuntimeError,  # A member is encrypted, or compressed in an unknown way.
 )
+_LIBRARIES = Scheme("purelib")  # An image has one folder for this scheme and for "platlib".
 _FILE_MODE = 0o644
 _EXECUTABLE_MODE = 0o755
 _PLACEHOLDER_SHEBANG = b"#!python"  # An installer replaces this with the path of its Python.
-_RAW_DEFLATE_WBITS = -15  # This tells zlib that the stream has no header or trailer.
-# A zip member's local header ends with the lengths of its name and its extra field, which lie before its data.
-_LENGTHS_OFFSET = 26
-_LENGTHS = struct.Struct("<HH")
+_ENCRYPTED = 1  # a flag of a zip's member
 
 
 def wheel_entries(path: Path, filename: str) -> list[Entry]:
@@ -59,31 +57,42 @@ def wheel_entries(path: Path, filename: str) -> list[Entry]:
     only when their content is asked for, and a damaged one raises BuildError then.
     """
     try:
-        with zipfile.ZipFile(path) as archive, warnings.catch_warnings():
+        with _Wheel(path, filename) as archive, warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # It is about a wheel's own bytecode, which is left out.
-            archive.filename = filename
-            check_sizes(archive)
+            check_sizes([*archive.plain_members, *archive.infolist()])
             source = WheelFile(archive)
             destination = _ListingDestination(path, archive, source)
+            destination.add_plain_members(archive.plain_members)
             installer.install(source, destination, {"INSTALLER": b"envbuild\n"})
             return destination.entries
     except _INVALID_WHEEL_ERRORS as error:
         raise BuildError(f"{filename} is not a valid wheel", f"{type(error).__name__}: {error}") from error
 
 
-def zip_entries(path: Path) -> list[Entry]:
-    """Return the files of a zip that envbuild has made, under the paths that they have there."""
-    with zipfile.ZipFile(path) as archive:
-        return [_entry_of(path, path.name, member, member.filename, _FILE_MODE) for member in archive.infolist()]
+class _Wheel(zipfile.ZipFile):
+    """A wheel that lists only the members about which `installer` has something to decide."""
+
+    def __init__(self, path: Path, filename: str) -> None:
+        super().__init__(path)
+        self.filename = filename
+        self.plain_members: list[zipfile.ZipInfo] = []
+        self._other_members: list[zipfile.ZipInfo] = []
+        for member in super().infolist():
+            (self.plain_members if _is_plain(member) else self._other_members).append(member)
+
+    def infolist(self) -> list[zipfile.ZipInfo]:
+        return self._other_members
+
+    def namelist(self) -> list[str]:
+        return [member.filename for member in self._other_members]
 
 
-def _entry_of(zip_path: Path, filename: str, member: zipfile.ZipInfo, path: str, mode: int) -> Entry:
-    """Return a file that is read from a zip once it is needed. `filename` names the zip in an error."""
-    read = functools.partial(_checked_blocks, zip_path, filename, member)
-    deflated = None
-    if member.compress_type == zipfile.ZIP_DEFLATED and member.file_size:
-        deflated = Deflated(member.CRC, functools.partial(_raw_blocks, zip_path, member))
-    return Entry(path, member.file_size, read, mode, deflated=deflated)
+def _is_plain(member: zipfile.ZipInfo) -> bool:
+    """Tell whether a member is a file that goes to site-packages as it is, and that is stored in a usual way."""
+    name = member.filename
+    has_own_rules = name.partition("/")[0].endswith((".dist-info", ".data")) or "__pycache__/" in name
+    is_usual = member.compress_type in (zipfile.ZIP_DEFLATED, zipfile.ZIP_STORED) and not member.flag_bits & _ENCRYPTED
+    return is_usual and not has_own_rules and not name.endswith("/")
 
 
 class _ListingDestination(WheelDestination):
@@ -93,6 +102,7 @@ class _ListingDestination(WheelDestination):
         self.entries: list[Entry] = []
         self._wheel_path = wheel_path
         self._archive = archive
+        self._plain_records: list[tuple[Scheme, RecordEntry]] = []
         record_lines = source.read_dist_info("RECORD").splitlines()
         self._recorded_hashes = {path: file_hash for path, file_hash, _size in parse_record_file(record_lines)}
         self._scheme_folders = {
@@ -102,6 +112,16 @@ class _ListingDestination(WheelDestination):
             "headers": f"{INCLUDE}/{source.distribution.replace('_', '-')}",
             "data": PREFIX,
         }
+
+    def add_plain_members(self, members: Iterable[zipfile.ZipInfo]) -> None:
+        """Add the files that `installer` isn't shown."""
+        for member in members:
+            name = member.filename
+            mode = member.external_attr >> 16
+            is_executable = stat.S_ISREG(mode) and mode & 0o111
+            mode = _EXECUTABLE_MODE if is_executable else _FILE_MODE
+            record = self._add_member(_LIBRARIES, name, member, mode, self._recorded_hashes.get(name))
+            self._plain_records.append((_LIBRARIES, record))
 
     def write_script(self, name: str, module: str, attr: str, section: Literal["console", "gui"]) -> RecordEntry:
         """Add the launcher of an entry point."""
@@ -135,7 +155,7 @@ class _ListingDestination(WheelDestination):
             folder = self._scheme_folders[file_scheme]
             return None if folder == SITE_PACKAGES else posixpath.relpath(folder, SITE_PACKAGES) + "/"
 
-        with construct_record_file(list(records), relative_prefix) as record:
+        with construct_record_file([*self._plain_records, *records], relative_prefix) as record:
             self._add_bytes(scheme, record_file_path, record.read(), _FILE_MODE)
 
     def _add_bytes(self, scheme: str, path: str, content: bytes, mode: int) -> RecordEntry:
@@ -151,11 +171,11 @@ class _ListingDestination(WheelDestination):
         Without a hash from the wheel's own RECORD, the file is also read now to take one.
         """
         filename = cast(str, self._archive.filename)
-        self.entries.append(_entry_of(self._wheel_path, filename, member, self._path_in_layer(scheme, path), mode))
+        self.entries.append(entry_of(self._wheel_path, filename, member, self._path_in_layer(scheme, path), mode))
         if recorded_hash:
             file_hash = Hash.parse(recorded_hash)
         else:
-            file_hash = _hash_for_record(_checked_blocks(self._wheel_path, filename, member))
+            file_hash = _hash_for_record(checked_blocks(self._wheel_path, filename, member))
         return RecordEntry(path, file_hash, member.file_size)
 
     def _path_in_layer(self, scheme: str, path: str) -> str:
@@ -174,59 +194,3 @@ def _hash_for_record(blocks: Iterable[bytes]) -> Hash:
     for block in blocks:
         digest.update(block)
     return Hash("sha256", base64.urlsafe_b64encode(digest.digest()).rstrip(b"=").decode())
-
-
-def _checked_blocks(wheel_path: Path, filename: str, member: zipfile.ZipInfo) -> Iterator[bytes]:
-    """Yield a member's content, and raise BuildError if it doesn't match the size and CRC that the wheel states."""
-    checksum = 0
-    size = 0
-    is_damaged = False
-    try:
-        for block in _content_blocks(wheel_path, member):
-            checksum = isal_zlib.crc32(block, checksum)
-            size += len(block)
-            if size > member.file_size:
-                break
-            yield block
-    except (isal_zlib.error, zipfile.BadZipFile):  # type: ignore[misc]
-        is_damaged = True
-    if is_damaged or checksum != member.CRC or size != member.file_size:
-        raise BuildError(f"{filename} is not a valid wheel", f"{member.filename} doesn't match its size and checksum")
-
-
-def _content_blocks(wheel_path: Path, member: zipfile.ZipInfo) -> Iterator[bytes]:
-    """Return a member's content, by the fastest way for its compression method."""
-    if member.compress_type == zipfile.ZIP_DEFLATED:
-        return _inflated_blocks(wheel_path, member)
-    if member.compress_type == zipfile.ZIP_STORED:
-        return _raw_blocks(wheel_path, member)
-    return _blocks_through_zipfile(wheel_path, member)
-
-
-def _inflated_blocks(wheel_path: Path, member: zipfile.ZipInfo) -> Iterator[bytes]:
-    """Yield a deflated member's content. It is inflated with isal, which is faster than zipfile's zlib."""
-    inflater = isal_zlib.decompressobj(_RAW_DEFLATE_WBITS)
-    for block in _raw_blocks(wheel_path, member):
-        while content := inflater.decompress(block, 2 * CHUNK):
-            yield content
-            block = inflater.unconsumed_tail
-    yield inflater.flush()
-    # A registry gets the deflated bytes as they are, so they must be one whole stream with nothing after it.
-    if member.file_size and (not inflater.eof or inflater.unused_data):
-        raise zipfile.BadZipFile
-
-
-def _blocks_through_zipfile(wheel_path: Path, member: zipfile.ZipInfo) -> Iterator[bytes]:
-    with zipfile.ZipFile(wheel_path) as archive, archive.open(member) as stream:
-        while block := stream.read(CHUNK):
-            yield block
-
-
-def _raw_blocks(wheel_path: Path, member: zipfile.ZipInfo) -> Iterator[bytes]:
-    """Yield a member's bytes just as they lie in the wheel, compressed or not."""
-    with wheel_path.open("rb", buffering=0) as stream:
-        stream.seek(member.header_offset + _LENGTHS_OFFSET)
-        name_length, extra_length = _LENGTHS.unpack(stream.read(_LENGTHS.size))
-        stream.seek(name_length + extra_length, os.SEEK_CUR)
-        for start in range(0, member.compress_size, CHUNK):
-            yield stream.read(min(CHUNK, member.compress_size - start))

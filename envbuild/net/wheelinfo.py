@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import zipfile
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, NamedTuple
@@ -53,12 +54,11 @@ def read_local(path: Path) -> WheelInfo:
         return _read_info(archive, path.stat().st_size)
 
 
-def check_sizes(archive: zipfile.ZipFile) -> None:
+def check_sizes(members: Sequence[zipfile.ZipInfo]) -> None:
     """Raise BadZipFile if a wheel unpacks to too much, or has a metadata file that is too large to hold in memory.
 
     This goes by the sizes that the wheel declares, which is enough because no reader goes past those.
     """
-    members = archive.infolist()
     total = sum(member.file_size for member in members)
     if total > MOST_UNPACKED:
         raise zipfile.BadZipFile(f"it unpacks to {human_size(total)}, and the limit is {human_size(MOST_UNPACKED)}")
@@ -72,7 +72,7 @@ def _read_info(archive: zipfile.ZipFile, size: int) -> WheelInfo:
     from packaging.metadata import parse_email  # It loads slowly, and most builds read no new wheel.
 
     metadata_path = _find_metadata(archive)
-    check_sizes(archive)
+    check_sizes(archive.infolist())
     # Given bytes, parse_email would set all the requirements aside if one of them were not UTF-8.
     metadata, _unparsed = parse_email(archive.read(metadata_path).decode(errors="replace"))
     # A long requirement may be folded over several lines.

@@ -10,10 +10,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from envbuild.util.files import CHUNK, chunks
+from envbuild.util.files import chunks
+from envbuild.util.tar_header import BLOCK, tar_header
 
-BLOCK = 512
 END = bytes(2 * BLOCK)
+# A socket's buffer takes most of a block of this size, so the engine reads one while the next is made.
+STREAM_BLOCK = 256 * 1024
 # 1980-01-02. Zip files, and so wheels built in the image, can't hold an earlier time in every zone.
 MTIME = 315619200
 
@@ -58,24 +60,16 @@ class Entry:
         return digest.hexdigest()
 
     def header(self) -> bytes:
-        """Return the entry's tar header. It is made once: a layer needs it three times, and it is slow to make."""
+        """Return the entry's tar header. It is made once: a layer needs it three times."""
         if not self._header:
             object.__setattr__(self, "_header", self._new_header())
         return self._header
 
     def _new_header(self) -> bytes:
-        info = tarfile.TarInfo(self.path)
-        info.size = self.size
-        info.mode = self.mode
-        info.mtime = MTIME
-        info.uid = info.gid = self.owner
         if self.link is not None:
-            info.type = tarfile.SYMTYPE
-            info.linkname = self.link
-            info.mode = 0o777
-        elif self.read is None:
-            info.type = tarfile.DIRTYPE
-        return info.tobuf(tarfile.GNU_FORMAT, "utf-8", "surrogateescape")
+            return tar_header(self.path, tarfile.SYMTYPE, self.size, 0o777, self.owner, MTIME, self.link)
+        kind = tarfile.REGTYPE if self.read else tarfile.DIRTYPE
+        return tar_header(self.path, kind, self.size, self.mode, self.owner, MTIME)
 
 
 def file_mode(mode: int) -> int:
@@ -139,15 +133,15 @@ def _pieces(entries: Iterable[Entry]) -> Iterator[bytes]:
 
 
 def in_blocks(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """Regroup bytes into blocks of about a megabyte. No block is empty, which would end a chunked upload."""
+    """Join small pieces into blocks of about STREAM_BLOCK. No block is empty, which would end a chunked upload."""
     pending = bytearray()
     for piece in pieces:
-        if len(piece) >= CHUNK // 2:
+        if len(piece) >= STREAM_BLOCK // 4:
             yield from filter(None, (bytes(pending), piece))
             pending.clear()
         else:
             pending += piece
-            if len(pending) >= CHUNK:
+            if len(pending) >= STREAM_BLOCK:
                 yield bytes(pending)
                 pending.clear()
     if pending:

@@ -17,7 +17,7 @@ from envbuild.images import SITE_PACKAGES
 from envbuild.images.layers import keep
 from envbuild.images.wheel import wheel_entries
 from envbuild.lock.file import LockedFile
-from envbuild.net import conda
+from envbuild.net import conda_install
 from envbuild.util.tar import Entry, archive, archive_size, with_folders
 from tests.support.wheels import record_hash, wheel
 
@@ -54,6 +54,23 @@ def test_a_wheel_is_installed_whole_with_a_true_record(layer):
     record = f"{SITE}/demo-1.0.dist-info/RECORD"
     listed = {posixpath.normpath(f"{SITE}/{row[0]}"): row[1] for row in csv.reader(files[record].decode().splitlines())}
     assert listed == {**{path: f"sha256={record_hash(content)}" for path, content in files.items()}, record: ""}
+
+
+def test_plain_files_are_placed_just_as_installer_would_place_them(layer, monkeypatch):
+    files = {**FILES, "demo/__pycache__/x.pyc": "", 'demo/é, "odd".txt': "x", "demo.database/a": "", "top.py": ""}
+    without_installer = layer(files)
+    monkeypatch.setattr("envbuild.images.wheel._is_plain", lambda member: False)
+    assert layer(files) == without_installer
+
+
+@pytest.mark.parametrize(("offset", "value"), [(8, 1), (10, 99), (42, 7)], ids=["encrypted", "method", "place"])
+def test_a_file_that_cannot_be_read_is_refused(layer, offset, value):
+    def change(data):
+        at = data.rindex(b"demo/__init__.py") - 46 + offset  # in its entry of the wheel's directory
+        return data[:at] + bytes([data[at] ^ value]) + data[at + 1 :]
+
+    with pytest.raises(BuildError, match="not a valid wheel"):
+        layer(change=change)
 
 
 def test_a_layer_depends_on_the_files_and_not_on_their_order(layer):
@@ -110,7 +127,7 @@ def test_a_file_that_inflates_past_its_declared_size_is_refused(layer):
     ("name", "size", "words"), [("lib/big", 2000, "more than the limit"), ("../../../escaped", 1, "can't install")]
 )
 def test_a_conda_package_is_held_to_the_same(tmp_path, monkeypatch, name, size, words):
-    monkeypatch.setattr(conda, "MOST_UNPACKED", 1000)
+    monkeypatch.setattr(conda_install, "MOST_UNPACKED", 1000)
     listed = {"_path": name, "path_type": "hardlink", "size_in_bytes": size, "sha256": sha256(bytes(size)).hexdigest()}
     members = {
         "info/index.json": json.dumps(
@@ -124,7 +141,7 @@ def test_a_conda_package_is_held_to_the_same(tmp_path, monkeypatch, name, size, 
     (tmp_path / "file").write_bytes(content)
     row = {"name": "a", "version": "1", "index": "c", "size": len(content), "sha256": sha256(content).hexdigest()}
     with pytest.raises(BuildError, match=words):
-        conda.install(
+        conda_install.install(
             {LockedFile(filename="a-1-0.tar.bz2", **row): tmp_path / "file"}, folder / "env", "/opt/env", AMD64
         )
     assert not list(tmp_path.rglob("escaped"))
