@@ -46,6 +46,7 @@ class Launch:
     memory: int | None = None  # bytes, swap included
     environment: Mapping[str, str] = field(default_factory=dict)
     network: bool = False
+    uses_localhost: bool = True  # If not, the engine sets up no network at all, and the container starts twice as fast.
 
 
 @dataclass(frozen=True)
@@ -199,6 +200,7 @@ class ContainerCalls(Client):
             name=name,
             # With no network any other name doesn't resolve, and JAX's Gloo crashes.
             hostname=None if launch.network else "localhost",
+            network_disabled=not (launch.network or launch.uses_localhost),
             host_config=host_config,
             use_config_proxy=False,
         )

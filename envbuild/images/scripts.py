@@ -57,7 +57,8 @@ def run_script(
     """Run a script with an image's own Python, and yield the folder `out` that it has written."""
     command = [PYTHON, "-BS", f"{BUILD_FOLDER}/{script}", _OUTPUT_FOLDER]
     output = io.BytesIO()
-    with engine.container(Launch(image_id, command, environment=_SCRIPT_VARIABLES)) as container:
+    launch = Launch(image_id, command, environment=_SCRIPT_VARIABLES, uses_localhost=False)
+    with engine.container(launch) as container:
         put_scripts(container, inputs)
         container.start()
         ending = container.follow(_SCRIPT_TIMEOUT, output.write, output)
