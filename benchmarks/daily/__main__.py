@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import argparse
 import functools
+import itertools
 import json
 import os
 import shutil
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.build.rig import Figures, blob_sizes, call
@@ -27,6 +28,7 @@ from tests.support.registry import running_registry
 
 Contender = Envbuild | Dockerfile
 _CODE_CHANGES = 3
+_SECOND_PROJECTS = 3
 _REPEATS = 5  # of a command that changes nothing
 
 
@@ -38,8 +40,8 @@ def seconds(work: Callable[[], object]) -> float:
     return round(time.monotonic() - started, 2)
 
 
-def measure_changes(contender: Contender, folder: Path, cell: str, repository: str | None) -> Figures:
-    """Build a project from empty caches, change it in each way, and build it anew as a second project.
+def measure_changes(contender: Contender, folder: Path, cell: str, repository: str | None) -> Iterator[Figures]:
+    """Build a project from empty caches and change it in each way. After every step, yield the figures that are new.
 
     `cell` is the image of the bare cell. With a repository, the first change of a package is also pushed.
     """
@@ -47,38 +49,54 @@ def measure_changes(contender: Contender, folder: Path, cell: str, repository: s
     project = folder / "first"
     scenario.write_project(project)
     build = functools.partial(contender.build, project)
-    figures = {"a new project, nothing of it cached": seconds(build)}
+    yield {"a new project, nothing of it cached": seconds(build)}
 
+    if repository:
+        contender.push(project, repository)
     times: list[float] = []
     for release in scenario.releases[1:]:
-        if repository and not times:
-            contender.push(project, repository)
+        yield {}
         scenario.write_requirements(project, release)
         times.append(seconds(build))
-        if repository and len(times) == 1:
-            before = blob_sizes(repository)
-            contender.push(project, repository)
-            pushed = [size for digest, size in blob_sizes(repository).items() if digest not in before]
-            figures["one package: bytes pushed"] = sum(pushed)
-    figures |= {"one package, the first time": times[0], "one package, median": statistics.median(times)}
+        if len(times) == 1:
+            yield {"one package, the first time": times[0]}
+            yield {"one package: bytes pushed": _bytes_pushed(contender, project, repository)} if repository else {}
+    yield {"one package, median": statistics.median(times)}
 
     times = []
     for number in range(1, _CODE_CHANGES + 1):
         scenario.write_line(project, number)
         times.append(seconds(build))
-    figures["one line of code, median"] = statistics.median(times)
+    yield {"one line of code, median": statistics.median(times)}
 
-    figures["a new apt package"] = seconds(lambda: build(has_apt=True))
-    figures["a new apt package: CUDA layers loaded"] = _cuda_layers_not_shared(cell, build(has_apt=True))
+    yield {"a new apt package": seconds(lambda: build(has_apt=True))}
+    yield {"a new apt package: CUDA layers loaded": _cuda_layers_not_shared(cell, build(has_apt=True))}
 
-    _remove_images_but(cell)
+
+def measure_second_project(contender: Contender, folder: Path, cell: str) -> Iterator[Figures]:
+    """Build the project anew several times, on an engine that has only the bare cell. Yield after each time."""
     second = folder / "second"
-    scenario.write_project(second)
-    (second / "requirements.txt").write_text(f"# {second.name}\n{(second / 'requirements.txt').read_text()}")
-    figures["a second project, its packages cached"] = seconds(lambda: contender.build(second))
-    figures["a second project: CUDA layers loaded"] = _cuda_layers_not_shared(cell, contender.build(second))
-    print(f"  {figures}", flush=True)
-    return figures
+    times = []
+    for number in range(_SECOND_PROJECTS):
+        yield {}
+        _remove_images_but(cell)
+        shutil.rmtree(second, ignore_errors=True)
+        contender.scenario.write_project(second)
+        requirements = second / "requirements.txt"
+        requirements.write_text(f"# project {number}\n{requirements.read_text()}")
+        times.append(seconds(lambda: contender.build(second)))
+        cuda_layers = _cuda_layers_not_shared(cell, contender.build(second))
+    yield {
+        "a second project, its packages cached, median": statistics.median(times),
+        "a second project: CUDA layers loaded": cuda_layers,
+    }
+
+
+def _bytes_pushed(contender: Contender, project: Path, repository: str) -> int:
+    """Push the image that was last built, and return how much the repository grew."""
+    before = blob_sizes(repository)
+    contender.push(project, repository)
+    return sum(size for digest, size in blob_sizes(repository).items() if digest not in before)
 
 
 def measure_starts(envbuild: Envbuild, project: Path) -> Figures:
@@ -121,6 +139,17 @@ def _remove_images_but(cell: str) -> None:
             call("docker", "rmi", "--force", *(image.tags or [image.id]))
 
 
+def _in_turn(steps: Mapping[str, Iterator[Figures]]) -> dict[str, Figures]:
+    """Let each contender take one step after another's, as a shared machine's speed drifts within minutes."""
+    figures: dict[str, Figures] = {name: {} for name in steps}
+    for new_figures in zip(*steps.values(), strict=True):
+        for name, new in zip(steps, new_figures, strict=True):
+            figures[name] |= new
+            if new:
+                print(f"{name}: {new}", flush=True)
+    return figures
+
+
 def compete(folder: Path, scenario: Scenario, command: Sequence[str], registry: str) -> dict[str, Figures]:
     """Build the bare cell, and return the figures of each contender on it."""
     envbuild = Envbuild(command, scenario)
@@ -134,15 +163,17 @@ def compete(folder: Path, scenario: Scenario, command: Sequence[str], registry: 
         "uv": Dockerfile(name="uv", cell=cell, scenario=scenario, compiles_bytecode=False),
         "uv-bytecode": Dockerfile(name="uv-bytecode", cell=cell, scenario=scenario, compiles_bytecode=True),
     }
-    figures = {}
+    steps = {}
     for name, contender in contenders.items():
-        print(name, flush=True)
         shutil.rmtree(folder / name, ignore_errors=True)
-        figures[name] = measure_changes(contender, folder / name, cell, None if name == "uv-bytecode" else repository)
-        if contender is envbuild:
-            figures[name] |= measure_starts(envbuild, folder / name / "second")
-        _remove_images_but(cell)
-        call("docker", "builder", "prune", "--all", "--force")  # One contender must not use another's steps.
+        steps[name] = itertools.chain(
+            measure_changes(contender, folder / name, cell, None if name == "uv-bytecode" else repository),
+            measure_second_project(contender, folder / name, cell),
+        )
+    figures = _in_turn(steps)
+    figures["envbuild"] |= measure_starts(envbuild, folder / "envbuild" / "second")
+    _remove_images_but(cell)
+    call("docker", "builder", "prune", "--all", "--force")
     for path in {*cache_dir().glob("files/*"), *cache_dir().glob("bytecode/*")} - files_of_cell:
         path.unlink()  # a later benchmark in this folder has to get them too
     return figures

@@ -15,9 +15,10 @@ from benchmarks.build.rig import call
 from benchmarks.daily.scenario import Scenario
 
 # BuildKit keeps uv's cache between builds. The packages are one layer, and the code is another.
+# CONTENDER keeps one Dockerfile from using another's steps.
 _DOCKERFILE = """FROM {cell}
 USER root
-ARG UV_DEFAULT_INDEX UV_INDEX
+ARG UV_DEFAULT_INDEX UV_INDEX CONTENDER={cache}
 {apt}
 COPY requirements.txt /tmp/
 RUN --mount=from=benchmark-tools,target=/tools --mount=type=cache,id={cache},target=/cache \\
