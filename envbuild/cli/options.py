@@ -52,7 +52,7 @@ Locked = Annotated[bool, flag("--locked", "Fail instead of changing the lock.")]
 Rerun = Annotated[bool, flag("--rerun", "Run the suite again even where nothing has changed.")]
 Jobs = Annotated[
     int | None,
-    typer.Option("--jobs", "-j", min=1, metavar="N", help="Builds, tests and pushes at once. Default: cores, up to 4."),
+    typer.Option("--jobs", "-j", min=1, metavar="N", help="Builds, tests and pushes at once. Default: up to 4."),
 ]
 SigningKey = Annotated[str | None, text("--key", "KEY", "Sign each certificate with this private cosign key.")]
 DeviceOption = Annotated[DeviceChoice, typer.Option(help="auto uses a GPU where there is one.")]

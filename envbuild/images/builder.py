@@ -29,7 +29,7 @@ from envbuild.images.overlaps import overlap_layers
 from envbuild.images.packages import keep_conda, layer_of, with_bytecode
 from envbuild.images.project import ProjectBuilder
 from envbuild.images.scaffolds import Scaffolds
-from envbuild.images.sharing import real_layers
+from envbuild.images.sharing import LARGE_LOAD_OF_CODE, real_layers
 from envbuild.images.wheel_builder import WheelBuilder
 from envbuild.lock.downloads.cache import DownloadCache
 from envbuild.lock.downloads.fetcher import Fetcher
@@ -38,6 +38,7 @@ from envbuild.lock.file import Lock, LockedFile
 from envbuild.solver.image import ImageSettings
 from envbuild.solver.model import Cell
 from envbuild.util.files import fingerprint, human_size, read_record, write_record
+from envbuild.util.pools import thread_pool
 from envbuild.util.progress import Progress
 from envbuild.util.text import short_digest
 
@@ -118,13 +119,22 @@ class Builder:
         """Return a cell's image, if the engine has one that was built from the cell's present inputs."""
         return self.loader.find(find_cell_blueprint(cell, self.lock))
 
-    def expect(self, cells: Sequence[Cell]) -> None:
+    def expect(self, batches: Sequence[Sequence[Cell]]) -> None:
         """Take note of every cell that will be built, so that what they share is loaded once."""
-        self._scaffolds.expect([chain_of(cell, self.lock).layers for cell in cells])
+        chains = [chain_of(cell, self.lock) for batch in batches for cell in batch]
+        for chain in chains:
+            self._files_by_layer.update(chain.files)
+        self._scaffolds.expect([chain.layers for chain in chains], in_one_batch=len(batches) == 1)
 
     def remove_scaffolds(self, but_for: Collection[Cell] = ()) -> None:
         """Remove every scaffold that the cells in `but_for` don't build on. No build may be under way."""
         self._scaffolds.remove(but_for=[chain_of(cell, self.lock).layers for cell in but_for])
+
+    def runs_build_code(self, cell: Cell) -> bool:
+        """Tell whether building a cell runs the user's steps or instructions, or builds a package from source."""
+        locked = self.lock.cells.get(cell.id)
+        image = cell.chosen.image
+        return bool(image.steps or render.is_customised(image) or (locked and locked.builds))
 
     def check_prerequisites(self, image: ImageSettings) -> None:
         """Raise MachineError if it is plain, before any work, that an image's system packages can't be had here."""
@@ -189,7 +199,11 @@ class Builder:
     def _make_environment(self, cell: Cell, log: IO[bytes]) -> tuple[list[Layer], Mapping[str, Any]]:
         """Return the layers and config of a cell's image without the project's own code."""
         chain = chain_of(cell, self.lock)
-        base = self._load_packages(cell, chain, log)
+        base, _ = self.provide_system(cell.chosen.image, log)
+        config = self._plain_config(
+            cell, base, log
+        )  # Its containers would later wait for the layers to reach the disk.
+        self._load_packages(cell, chain, log, whole=self.runs_build_code(cell))
         layers = real_layers(chain.layers, base.layers)
         layers += self._layers_beyond_lock(cell, chain, base, log)
         with self.progress.step(f"finish {cell.id}"):
@@ -197,7 +211,6 @@ class Builder:
             layers.append(
                 self._finisher.last_touches(cell, real_layers(chain.foundation, base.layers), foundation, log)
             )
-            config = self._plain_config(cell, base, log)
         if additions_of(cell):
             layers, config = self._with_additions(cell, base, layers, config, log)
         return layers, config
@@ -206,11 +219,16 @@ class Builder:
         """Return the METADATA of the one package that a cell builds from source, without building it."""
         self._wheel_builder.check_prerequisites(cell)
         chain = chain_of(cell, self.lock, compiled=False)
-        base = self._load_packages(cell, chain, log, quiet=True)
+        base = self._load_packages(cell, chain, log, whole=True, quiet=True)
         return self._wheel_builder.metadata(cell, real_layers(chain.layers, base.layers), base.config, log)
 
-    def _load_packages(self, cell: Cell, chain: CellChain, log: IO[bytes], quiet: bool = False) -> Blueprint:
-        """Put a cell's chain into the engine as a scaffold, compiling its bytecode on the way, and return the base."""
+    def _load_packages(
+        self, cell: Cell, chain: CellChain, log: IO[bytes], whole: bool, quiet: bool = False
+    ) -> Blueprint:
+        """Put a cell's chain into the engine, compiling its bytecode on the way, and return the base.
+
+        Unless the `whole` chain is wanted, a small change is left to go with the image itself, which saves a load.
+        """
         image = cell.chosen.image
         base, base_image = self.provide_system(image, log)
         check_base_stack(cell, base.config)
@@ -218,7 +236,11 @@ class Builder:
         self._files_by_layer.update(chain.files)
         missing = self.loader.missing(real_layers(chain.layers, base.layers))
         new_size = sum(layer.estimate for layer in missing)
-        with self.progress.step(f"load {cell.id} (up to {human_size(new_size)} new)", new_size, quiet) as advance:
+        title = f"load {cell.id} (up to {human_size(new_size)} new)"
+        with self.progress.step(title, new_size, quiet) as advance, thread_pool(1) as meanwhile:
+            # Python's layer is made while the layers below it load. Loading it will meet any error again.
+            if chain.to_python[-1] in missing:
+                meanwhile.submit(self._prepare_layer, chain.to_python[-1])
             load = functools.partial(self._scaffolds.get, base, advance=advance)
             for layer in chain.to_bytecode[len(chain.to_python) :]:
                 self._finisher.provide_stack_bytecode(layer, lambda: load(chain.to_python), log)
@@ -227,13 +249,21 @@ class Builder:
             ]
             self._fetcher.wait([file for layer in uncompiled for file in chain.files[layer]])
             self._compiler.provide(uncompiled, chain.python.sha256, lambda: load(chain.to_bytecode), log)
-            load(chain.layers)
+            if whole or not self._is_small_change(chain, base):
+                load(chain.layers)
         # A layer that the engine already had was not sent, but a registry will want its files from the cache.
         for layer, files in chain.files.items():
             self._fetcher.wait(files, verified=False)
             if not layer.is_present():
                 self._prepare_layer(layer)
         return base
+
+    def _is_small_change(self, chain: CellChain, base: Blueprint) -> bool:
+        """Tell whether the engine has a chain's foundation, and lacks only a few small layers at its top."""
+        layers = real_layers(chain.layers, base.layers)
+        height = self.loader.height(layers)
+        has_foundation = height >= len(real_layers(chain.foundation, base.layers))
+        return has_foundation and sum(layer.estimate for layer in layers[height:]) < LARGE_LOAD_OF_CODE
 
     def _layers_beyond_lock(self, cell: Cell, chain: CellChain, base: Blueprint, log: IO[bytes]) -> list[Layer]:
         """Return the layer of a cell's wheels from source, and the one that settles shared paths, if it needs them."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from envbuild.images.built_wheels import downloads_of
 from envbuild.images.chain import chain_of
 from envbuild.images.layers import Layer
 from envbuild.images.loader import Loader
-from envbuild.images.sharing import LARGE_LOAD, LOADS_AT_ONCE, LayerChain, prefixes, real_layers, sharing_order
+from envbuild.images.sharing import LOADS_AT_ONCE, LayerChain, cuts, forks, prefixes, real_layers, sharing_order
 from envbuild.lock.downloads.cache import DownloadCache
 from envbuild.lock.file import Lock
 from envbuild.solver.model import Cell
@@ -60,6 +61,7 @@ class Estimator:
         self._jobs = jobs
         self._uses_containerd = loader is not None and loader.engine.uses_containerd
         self.chains = {cell.id: chain_of(cell, lock).layers for cell in cells}  # each cell's chain of layers
+        self._forks = forks(self.chains.values())
         files = {file for cell in cells for file in downloads_of(cell, lock)}
         self.absent = {
             file for file in files if not DownloadCache.path(file.sha256).exists()
@@ -108,7 +110,7 @@ class Estimator:
         if self._uses_containerd:  # This store keeps each distinct layer as a file too.
             overhead = sum(layer.estimate for layer in set(new_layers)) + generated_size
         else:  # A classic store holds each load twice until it ends.
-            overhead = min(layers_size, self._largest_loads_size(new_layers, len(cells)))
+            overhead = bases_size + self._largest_loads_size(cells)
         return DiskNeeds(
             downloads=downloads_size,
             cache=downloads_size + generated_size,
@@ -116,14 +118,20 @@ class Estimator:
             shares=shares,
         )
 
-    def _largest_loads_size(self, layers: Sequence[Layer], cell_count: int) -> int:
-        """Return the most bytes that can be on their way into the engine at once.
-
-        A load ends with the layer that takes it to LARGE_LOAD, so it is over that size by one layer at the most.
-        """
-        load_count = LOADS_AT_ONCE * min(self._jobs, cell_count)
-        sizes = sorted((layer.estimate for layer in layers), reverse=True)
-        return sum(LARGE_LOAD + size for size in sizes[:load_count])
+    def _largest_loads_size(self, cells: Sequence[Cell]) -> int:
+        """Return the most bytes that can be on their way into the engine at once."""
+        sizes: dict[LayerChain, int] = {}  # of each load, by the chain that it completes
+        for cell in cells:
+            size = 0
+            chain = self.chains[cell.id]
+            ends = set(cuts(chain, self._forks))
+            for prefix in prefixes(chain):
+                size += 0 if prefix in self._loaded_chains else prefix[-1].estimate
+                if prefix in ends:
+                    sizes[prefix] = size
+                    size = 0
+        load_count = LOADS_AT_ONCE * min(self._jobs, len(cells))
+        return sum(heapq.nlargest(load_count, sizes.values()))
 
     def batches(self, cells: Sequence[Cell], budget: int | None) -> list[list[Cell]]:
         """Split cells into batches that each fit a budget in bytes, or raise InputError if one cell alone doesn't.

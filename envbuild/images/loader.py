@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,11 +13,11 @@ from envbuild.catalog.platform import Platform
 from envbuild.engine import OWNER_LABEL, Engine
 from envbuild.errors import MachineError
 from envbuild.images.blueprint import Blueprint
+from envbuild.images.image_archive import layer_entry, manifest_entries, name_in_archive
 from envbuild.images.layers import Layer
-from envbuild.net.registry import CONFIG, LAYER, MANIFEST, describe
 from envbuild.util import liveness
 from envbuild.util.cache import cache_dir
-from envbuild.util.files import canonical_json, fingerprint, read_record, write_record
+from envbuild.util.files import fingerprint, read_record, write_record
 from envbuild.util.progress import Advance
 from envbuild.util.tar import Entry, archive
 
@@ -118,56 +119,66 @@ class Loader:
         present_digests = {digest for built in self._present_images() for digest in built.layers}
         return [layer for layer in layers if _digest_if_known(layer) not in present_digests]
 
-    def load(
+    def load(self, tag: str, layers: Sequence[Layer], config: Mapping[str, Any], platform: Platform) -> Built:
+        """Load an image under a name, check that the engine has it as it was sent, and return it."""
+        (built,) = self._load({tag: layers}, config, platform, lambda count: None, NOTHING_PENDING)
+        return built
+
+    def load_scaffolds(
         self,
-        tag: str,
-        layers: Sequence[Layer],
+        images: Sequence[Sequence[Layer]],
         config: Mapping[str, Any],
         platform: Platform,
         advance: Advance = lambda count: None,
         below: PendingLayers = NOTHING_PENDING,
-    ) -> Built:
-        """Load an image under a name, check that the engine has it as it was sent, and return it.
+    ) -> list[Built]:
+        """Load a scaffold of each list of layers. Only a classic store of Docker's takes more than one.
 
+        They are labelled as this session's, so that a later one can remove them if they are left behind.
         `advance` is told the size of each block that is sent. The layers that are pending `below` are not sent.
         """
-        sent_blueprint: Blueprint | None = None
+        labels = dict(config.get("Labels") or {})
+        labels[OWNER_LABEL] = liveness.mark()
+        layers_by_tag = {scaffold_name(): layers for layers in images}
+        return self._load(layers_by_tag, {**config, "Labels": labels}, platform, advance, below)
+
+    def _load(
+        self,
+        layers_by_tag: Mapping[str, Sequence[Layer]],
+        config: Mapping[str, Any],
+        platform: Platform,
+        advance: Advance,
+        below: PendingLayers,
+    ) -> list[Built]:
+        """Send images in one archive, which has each of their layers once."""
+        sent: dict[str, Blueprint] = {}
 
         def entries() -> Iterator[Entry]:
-            nonlocal sent_blueprint
-            yield from self._layer_entries(layers, below.height)
+            yield from self._layer_entries(layers_by_tag.values(), below.height)
             below.wait()  # An engine unpacks nothing before the archive ends, so the wait can come this late.
-            blueprint = Blueprint.of(layers, config, platform)  # Only now is the digest of every layer known.
-            yield from self._manifest_entries(tag, blueprint)
-            sent_blueprint = blueprint
+            # Only now is the digest of every layer known.
+            blueprints = {tag: Blueprint.of(layers, config, platform) for tag, layers in layers_by_tag.items()}
+            yield from manifest_entries(blueprints, as_oci_too=self.engine.uses_containerd)
+            sent.update(blueprints)
 
         self.engine.load(_with_progress(archive(entries()), advance))
+        return [self._confirm(tag, sent.get(tag)) for tag in layers_by_tag]
+
+    def _confirm(self, tag: str, sent: Blueprint | None) -> Built:
+        """Return and record an image that was just loaded, or raise MachineError if it is not what was sent."""
         image = self.engine.image(tag)
-        if sent_blueprint is None or image is None or image.layers != sent_blueprint.diff_ids:
+        if sent is None or image is None or image.layers != sent.diff_ids:
             raise MachineError(f"the engine did not keep {tag} as it was sent", hint="run again")
-        built = Built(image.id, sent_blueprint.config_digest, list(image.layers))
+        built = Built(image.id, sent.config_digest, list(image.layers))
         self.present[image.id] = built
         if not tag.startswith(SCAFFOLDS):
             write_record(self._record_path(built.config_digest), asdict(built))
         return built
 
-    def load_scaffold(
-        self,
-        layers: Sequence[Layer],
-        config: Mapping[str, Any],
-        platform: Platform,
-        advance: Advance = lambda count: None,
-        below: PendingLayers = NOTHING_PENDING,
-    ) -> Built:
-        """Load a scaffold. It is labelled as this session's, so that a later one can remove it if it is left behind."""
-        labels = dict(config.get("Labels") or {})
-        labels[OWNER_LABEL] = liveness.mark()
-        return self.load(scaffold_name(), layers, {**config, "Labels": labels}, platform, advance, below)
-
     @contextlib.contextmanager
     def scaffold(self, layers: Sequence[Layer], config: Mapping[str, Any], platform: Platform) -> Iterator[Built]:
         """Load a scaffold of these layers, and remove it when the block ends."""
-        scaffold = self.load_scaffold(layers, config, platform)
+        (scaffold,) = self.load_scaffolds([layers], config, platform)
         try:
             yield scaffold
         finally:
@@ -178,60 +189,22 @@ class Loader:
         self.present.pop(built.id, None)
         self.engine.discard(built.id)
 
-    def _layer_entries(self, layers: Sequence[Layer], pending_height: int) -> Iterator[Entry]:
+    def _layer_entries(self, images: Collection[Sequence[Layer]], pending_height: int) -> Iterator[Entry]:
         """Yield the archive's file for each layer that the engine lacks, apart from the lowest `pending_height`.
 
         Layers go uncompressed: both stores inflate more slowly than this process does, and again for each chain.
         """
-        missing = self.missing(layers)
-        layers_to_send = dict.fromkeys(layer for layer in layers[pending_height:] if layer in missing)
+        layers_to_send: dict[Layer, None] = {}
+        for layers in images:
+            missing = self.missing(layers)
+            layers_to_send |= dict.fromkeys(layer for layer in layers[pending_height:] if layer in missing)
         for layer in layers_to_send:
             self._prepare(layer)
-            yield _layer_entry(layer)
+            yield layer_entry(layer)
         if self.engine.is_podman:  # Podman wants a file for every layer, but reads only those that it lacks.
-            for layer in dict.fromkeys(layers):
+            for layer in dict.fromkeys(itertools.chain(*images)):
                 if layer not in layers_to_send:
-                    yield Entry.of_bytes(_name_in_archive(layer), b"")
-
-    def _manifest_entries(self, tag: str, blueprint: Blueprint) -> Iterator[Entry]:
-        """Yield the archive's config and Docker's manifest, and for the containerd store OCI's manifest too."""
-        # Podman would put a short name under localhost/, apart from the names that it tags.
-        full_name = f"docker.io/library/{tag}"
-        layer_files = [_name_in_archive(layer) for layer in blueprint.layers]
-        manifest = [{"Config": "config.json", "RepoTags": [full_name], "Layers": layer_files}]
-        yield Entry.of_bytes("config.json", blueprint.document)
-        yield Entry.of_bytes("manifest.json", canonical_json(manifest))
-        if self.engine.uses_containerd:
-            yield from _oci_entries(full_name, blueprint)
-
-
-def _name_in_archive(layer: Layer) -> str:
-    return f"{layer.key}.tar"
-
-
-def _layer_entry(layer: Layer) -> Entry:
-    size, blocks = layer.plain()
-    return Entry(_name_in_archive(layer), size, read=lambda: blocks)
-
-
-def _oci_entries(full_name: str, blueprint: Blueprint) -> Iterator[Entry]:
-    """Yield the files that let the same archive be read as an OCI image layout."""
-    layer_descriptors = []
-    for layer in blueprint.layers:
-        if digests := layer.digests:
-            layer_descriptors.append({"mediaType": LAYER, "digest": digests.digest, "size": digests.size})
-    manifest = canonical_json(
-        {
-            "schemaVersion": 2,
-            "mediaType": MANIFEST,
-            "config": describe(CONFIG, blueprint.document),
-            "layers": layer_descriptors,
-        }
-    )
-    descriptor = {**describe(MANIFEST, manifest), "annotations": {"io.containerd.image.name": full_name}}
-    yield Entry.of_bytes("oci-manifest.json", manifest)
-    yield Entry.of_bytes("index.json", canonical_json({"schemaVersion": 2, "manifests": [descriptor]}))
-    yield Entry.of_bytes("oci-layout", b'{"imageLayoutVersion":"1.0.0"}')
+                    yield Entry.of_bytes(name_in_archive(layer), b"")
 
 
 def _digest_if_known(layer: Layer) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from envbuild.images.layers import Layer
 
@@ -37,8 +37,18 @@ def sharing_order(chains: Mapping[str, LayerChain]) -> list[str]:
 
 
 def spread_order(chains: Mapping[str, LayerChain]) -> list[str]:
-    """Return the cell ids so that neighbours share the least. Cells built at once then seldom wait for each other."""
-    return _walk(chains, depth=0, interleave=True)
+    """Return the cell ids so that neighbours share the least. Cells built at once then seldom wait for each other.
+
+    The largest start first, so that none is left to run alone at the end. A twin of an earlier cell comes after all
+    that are not, since it shares most of that cell's work.
+    """
+    largest_first = sorted(chains, key=lambda cell_id: -sum(layer.estimate for layer in chains[cell_id]))
+    firsts: dict[str, LayerChain] = {}
+    twins: dict[str, LayerChain] = {}
+    for cell_id in largest_first:
+        chain = chains[cell_id]
+        (twins if twins_of(chain, firsts.values()) else firsts)[cell_id] = chain
+    return [*_walk(firsts, depth=0, interleave=True), *_walk(twins, depth=0, interleave=True)]
 
 
 def _walk(chains: Mapping[str, LayerChain], depth: int, interleave: bool) -> list[str]:
@@ -68,6 +78,22 @@ def forks(chains: Collection[LayerChain]) -> set[LayerChain]:
         for prefix, next_layer in itertools.zip_longest(prefixes(chain), chain[1:]):
             next_layers[prefix].add(next_layer)
     return {prefix for prefix, layers in next_layers.items() if len(layers) > 1}
+
+
+def twins_of(chain: LayerChain, others: Iterable[LayerChain]) -> dict[LayerChain, int]:
+    """Return the prefixes of other chains that are this one with one layer exchanged, each with that layer's height.
+
+    Cells that differ only in cuDNN are such twins. The layer must be one that needs nothing but its downloads.
+    """
+    twins = {}
+    for other in others:
+        twin = other[: len(chain)]
+        if len(twin) < len(chain) or twin[-1] != chain[-1]:
+            continue
+        differing = [place for place, layer in enumerate(twin) if layer.key != chain[place].key]
+        if len(differing) == 1 and twin[differing[0]].wheels and not twin[differing[0]].bytecode:
+            twins[twin] = differing[0] + 1
+    return twins
 
 
 def cuts(chain: LayerChain, shared: Collection[LayerChain]) -> Sequence[LayerChain]:

@@ -67,7 +67,7 @@ class BuildPlan:
                 self.settled.append((cell, runs))
             else:
                 unbuilt.append(cell)
-        self.estimator = Estimator(self._lock, unbuilt, steps.builder.loader, steps.options.at_once)
+        self.estimator = Estimator(self._lock, unbuilt, steps.builder.loader, steps.builds_at_once)
         self.batches = self.estimator.batches(unbuilt, steps.options.budget)
 
     @functools.cached_property

@@ -9,6 +9,8 @@ from pathlib import Path
 from envbuild.images.builder import REPOSITORY
 from envbuild.results.cell import Level
 
+MOST_AT_ONCE = 4  # by default. More builds wait for the disk, and each holds a wheel's file list.
+
 
 @dataclass(frozen=True, kw_only=True)
 class BuildOptions:
@@ -37,6 +39,6 @@ class BuildOptions:
 
     @property
     def at_once(self) -> int:
-        """How many builds run at once. More than four wait for the disk, and each holds a wheel's file list."""
+        """How many pieces of work run at once, of a kind that keeps a core busy."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return self.jobs or min(4, cores or 1)
+        return self.jobs or min(MOST_AT_ONCE, cores or 1)

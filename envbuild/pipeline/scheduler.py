@@ -49,7 +49,7 @@ class Scheduler:
         self._progress = steps.builder.progress
         self._budget = Budget(steps.builder, fetcher, recorder.path)
         self._pools = pools
-        pools.add("build", self._options.at_once)
+        pools.add("build", steps.builds_at_once)
         pools.add("push", self._options.at_once)
 
     def plan(self, cells: Sequence[Cell]) -> BuildPlan:
@@ -82,7 +82,7 @@ class Scheduler:
                 self._recorder.record_reuse(cell, run)
         for cell, built in plan.ready:
             self._start(CellTask(cell, self._tester.new_log(cell), built))
-        self._builder.expect([cell for batch in plan.batches for cell in batch])
+        self._builder.expect(plan.batches)
         for batch, following in itertools.zip_longest(plan.batches, plan.batches[1:], fillvalue=()):
             self._run_batch(plan, batch, following)
         self._pools.finish()

@@ -6,20 +6,22 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from envbuild.errors import BuildError, MachineError, as_machine_error
 from envbuild.images.builder import Builder
 from envbuild.images.emulation import require_runnable
 from envbuild.images.keys import find_cell_blueprint, image_fingerprint
 from envbuild.images.loader import Built
-from envbuild.pipeline.options import BuildOptions
+from envbuild.pipeline.options import MOST_AT_ONCE, BuildOptions
 from envbuild.pipeline.selection import Selection
 from envbuild.release.certificate import RefusedError
-from envbuild.release.publish import Publisher
-from envbuild.release.staging import Staging
 from envbuild.results.cell import CellResult
 from envbuild.solver.model import Cell
+
+if TYPE_CHECKING:
+    from envbuild.release.publish import Publisher
+    from envbuild.release.staging import Staging
 
 
 @dataclass
@@ -45,6 +47,18 @@ class CellSteps:
     builder: Builder
     staging: Staging | None
     publisher: Publisher | None  # None unless each image is published as soon as it passes
+
+    @property
+    def builds_at_once(self) -> int:
+        """How many cells are built at once.
+
+        Loading layers is mostly waiting for the engine, so there may be more such builds than cores. That doesn't hold
+        for the user's own steps or for compilers, and each further load counts against a disk budget.
+        """
+        options = self.options
+        if options.jobs or options.budget or any(map(self.builder.runs_build_code, self.selection.allowed)):
+            return options.at_once
+        return MOST_AT_ONCE
 
     def build_blocker(self, cell: Cell) -> MachineError | None:
         """Return what keeps this host from building a cell, as far as that is known before any download."""

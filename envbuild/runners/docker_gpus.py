@@ -112,7 +112,7 @@ def _try_routes(engine: Engine, ids: tuple[str, ...]) -> tuple[Device | None, li
     """Return the device of the first route that works, if any does, and the engine's refusals of those before it."""
     refusals: list[str] = []
     loader = Loader(engine, alone=True)
-    empty_image = loader.load_scaffold([empty_layer()], {}, engine.platform)
+    (empty_image,) = loader.load_scaffolds([[empty_layer()]], {}, engine.platform)
     try:
         for device in _candidates(engine, empty_image.id, ids):
             refusal = _refusal(engine, empty_image.id, device)

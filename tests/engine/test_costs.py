@@ -74,6 +74,31 @@ def test_another_cudnn_costs_that_cudnn(matrix, build, engine, large_nvidia_whee
     assert [wheel for wheel in wheels if "cudnn" in wheel or "cublas" in wheel] == [name]
 
 
+def test_cells_that_differ_only_in_cudnn_send_their_layers_once_and_fail_apart(
+    matrix, build, engine, large_nvidia_wheels, monkeypatch
+):
+    index = large_nvidia_wheels
+    matrix(cudnn='["auto", "9.13"]')
+    engine.remove_cells()
+    sent, plain = [], Layer.plain
+    monkeypatch.setattr(Layer, "plain", lambda layer: (sent.extend(layer.wheels), plain(layer))[1])
+    together = build("--no-smoke", "--jobs", "1").cells
+    assert any(filename.startswith("torch") for _, filename in sent) and len(sent) == len(set(sent))
+    for cudnn in ("9.10.2", "9.13.1"):
+        listing = run(
+            engine.client.images.get(together[CELL(cudnn)]["image"]).id, "ls /opt/env/lib/python/site-packages"
+        )
+        assert [name[18:24] for name in listing.split() if name.startswith("nvidia_cudnn")] == [cudnn]
+
+    engine.remove_cells()
+    (lost,) = (name for name in index.files if "9.13.1" in name)
+    (cache_dir() / "files" / index.sha256(lost)).unlink()
+    del index.files[lost]
+    apart = build("--no-smoke", "--jobs", "1", code=3)
+    assert apart.statuses == {CELL("9.10.2"): "planned", CELL("9.13.1"): "error"}
+    assert apart.cells[CELL("9.10.2")]["image"] == together[CELL("9.10.2")]["image"]
+
+
 def test_a_dry_run_changes_nothing_and_foretells_the_run(envbuild, matrix, build, engine, mocks):
     filename = mocks.add("dry", "1.0", {"dry.py": ""})
     matrix('packages = ["dry"]')

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from envbuild.engine import Engine
 from envbuild.images import bytecode, finishing
 from envbuild.images.layers import Layer
 from envbuild.lock.downloads import cache
@@ -19,7 +20,8 @@ class Costs:
     """Notes the work of a build."""
 
     def __init__(self, monkeypatch):
-        self.wheels_sent, self.hashed, self.scripts = [], [], []
+        self.wheels_sent, self.hashed, self.scripts, self.loads = [], [], [], []
+        load = Engine.load
         plain, sha256_file, run_script = Layer.plain, cache.sha256_file, finishing.run_script
 
         def send(layer):
@@ -31,6 +33,7 @@ class Costs:
             return run_script(engine, image, name, *rest)
 
         monkeypatch.setattr(Layer, "plain", send)
+        monkeypatch.setattr(Engine, "load", lambda *arguments: self.loads.append(load(*arguments)))
         monkeypatch.setattr(cache, "sha256_file", lambda path: (self.hashed.append(path.name), sha256_file(path))[1])
         monkeypatch.setattr(finishing, "run_script", script)
         monkeypatch.setattr(bytecode, "run_script", script)
@@ -52,6 +55,7 @@ def test_a_change_of_one_package_sends_reads_and_compiles_only_that(matrix, buil
     said = build("--no-smoke")
     assert set(said.statuses.values()) == {"planned"}
     assert set(costs.wheels_sent) <= {"moving", "steady"} and costs.scripts == ["wheel_bytecode.py"]
+    assert len(costs.loads) == 2  # the Python that compiles, and the image
     assert set(costs.hashed) <= {mocks.sha256(new), mocks.sha256("steady-1.0-py3-none-any.whl")}
 
     image = engine.client.images.get(image_of(said)).id
