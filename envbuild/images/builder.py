@@ -200,9 +200,8 @@ class Builder:
         """Return the layers and config of a cell's image without the project's own code."""
         chain = chain_of(cell, self.lock)
         base, _ = self.provide_system(cell.chosen.image, log)
-        config = self._plain_config(
-            cell, base, log
-        )  # Its containers would later wait for the layers to reach the disk.
+        # This comes first, since each of its containers waits until all that was loaded has reached the disk.
+        config = self._plain_config(cell, base, log)
         self._load_packages(cell, chain, log, whole=self.runs_build_code(cell))
         layers = real_layers(chain.layers, base.layers)
         layers += self._layers_beyond_lock(cell, chain, base, log)
