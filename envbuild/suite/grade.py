@@ -1,4 +1,4 @@
-"""Grades what the suite printed, and how it ended, into a run. Whatever it didn't report counts against the image."""
+"""Grades what the suite printed, and how it ended, into a run. Whatever it didn't report is never a pass."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ NO_RESULT = "No result:"  # starts the detail of a check that the suite never re
 _HOST_FAULT = "host_fault"  # the key under which the suite says how the host made a check fail
 _FULL_DISK = re.compile("No space left on device|Disk quota exceeded|No usable temporary directory")
 _EMULATORS_FAULT = re.compile("timed out|SIGILL|SIGSEGV|qemu: |is wrong: relative error")
+_OWN_EXIT_CODES = (0, 1, 3)  # of the suite: all passed, some failed, and the host made some fail
 _EXIT_SIGNALLED = 128  # plus the signal's number, as in a shell
 
 
@@ -36,7 +37,7 @@ def grade(plan: Plan, outcome: SuiteOutput | Broken, config_digest: str | None, 
         )
     else:
         run = make_run(plan, outcome.reports, outcome.ending, config_digest)
-        run = _excuse_full_disk(run, outcome.disk_is_full)
+        run = _excuse_machine(run, outcome)
     with log.open("a+b") as stream:
         return finalize_run(run, stream, start)
 
@@ -204,20 +205,28 @@ def _reported_hardware(data: Mapping[str, Any]) -> dict[str, Any]:
     return {"gpu": name, "gpu_count": count, "capability": capability, "driver": driver}
 
 
-def _excuse_full_disk(run: Run, disk_is_full: bool) -> Run:
-    """Turn a failed run into an error if a full disk explains every failure, since it then says nothing of the image.
+def _excuse_machine(run: Run, output: SuiteOutput) -> Run:
+    """Turn a failed run into an error if the machine explains every failure, since it then says nothing of the image.
 
-    It explains a failure that names it, and a report that an engine with a full disk may have lost.
+    It explains a failure that names a full disk, and a report that was lost on its way. An engine drops what a
+    container prints while its disk is full, and may have room again by the time that it is asked.
     """
+    # The suite outlives its checks and reports each. Once it has begun, only a signal keeps it from that.
+    has_run_to_end = bool(output.reports) and output.ending.code in _OWN_EXIT_CODES and not output.ending.timed_out
 
-    def is_excused(check: Check) -> bool:
-        if _FULL_DISK.search(check.detail) and "shm" not in check.detail:
-            return True
-        return disk_is_full and check.detail.startswith(NO_RESULT)
+    def names_full_disk(check: Check) -> bool:
+        return bool(_FULL_DISK.search(check.detail)) and "shm" not in check.detail
 
-    if not run.failures or not all(map(is_excused, run.failures)):
+    def was_lost(check: Check) -> bool:
+        return check.detail.startswith(NO_RESULT) and (output.disk_is_full or has_run_to_end)
+
+    if not run.failures or not all(names_full_disk(check) or was_lost(check) for check in run.failures):
         return run
-    error = "the engine's disk filled up while the suite ran: No space left on device"
+    if output.disk_is_full or any(map(names_full_disk, run.failures)):
+        error = "the engine's disk filled up while the suite ran: No space left on device"
+    else:
+        names = ", ".join(check.name for check in run.failures)
+        error = f"no report of {names} arrived, as happens when the disk is out of space for a moment"
     other_checks = tuple(check for check in run.checks if not check.blocks)
     return run.model_copy(update={"checks": other_checks, "error": error})
 

@@ -15,8 +15,8 @@ from envbuild.results.cell import StoredTarget
 from envbuild.results.file import read_results
 from envbuild.results.run import Check, Run, cell_status
 from envbuild.suite.device import Device
-from envbuild.suite.grade import make_run
-from envbuild.suite.output import parse_report
+from envbuild.suite.grade import grade, make_run
+from envbuild.suite.output import SuiteOutput, parse_report
 from envbuild.suite.plan import Plan
 from envbuild.suite.required import Subject, planned_checks, required_checks
 from smoke.checks import CHECKS
@@ -100,15 +100,32 @@ def test_the_image_can_neither_excuse_a_check_nor_take_back_a_failure():
 @pytest.mark.parametrize(
     ("ending", "words"),
     [
-        (CLEAN, "exited with code 0"),
+        (Ending(70, False, False), "exited with code 70"),
         (Ending(139, False, False), "SIGSEGV"),
         (Ending(137, True, False), "out of memory"),
         (Ending(137, False, True), "timed out"),
     ],
 )
-def test_a_suite_that_ends_early_fails(ending, words):
-    run = make_run(GPU, reports()[:3], ending, "sha256:1")
+def test_a_suite_that_ends_early_fails(ending, words, tmp_path):
+    run = grade(GPU, SuiteOutput(reports()[:3], ending), "sha256:1", tmp_path / "log")
     assert run.status == "failed" and words in run.failures[0].detail
+
+
+@pytest.mark.parametrize("code", [0, 1, 3])
+@pytest.mark.parametrize("lost", [CPU.checks[0], "conv", CPU.checks[-1]])
+def test_a_report_that_was_lost_is_an_error_although_the_disk_has_room_again(lost, code, tmp_path):
+    output = SuiteOutput(reports(CPU, **{lost: "missing"}), Ending(code, False, False), disk_is_full=False)
+    run = grade(CPU, output, "sha256:1", tmp_path / "log")
+    assert run.status == "error" and f"no report of {lost} arrived" in run.error
+
+
+@pytest.mark.parametrize(
+    "checks",
+    [[], reports(CPU, conv="missing", pooling={"status": "fail"})],
+    ids=["the suite never began", "another check failed"],
+)
+def test_a_missing_report_excuses_nothing_else(checks, tmp_path):
+    assert grade(CPU, SuiteOutput(checks, Ending(1, False, False)), "sha256:1", tmp_path / "log").status == "failed"
 
 
 def test_a_bad_exit_after_good_reports_fails_and_a_kill_from_outside_is_an_error():
