@@ -13,15 +13,17 @@ from typing import IO, Any
 
 from envbuild.engine import Engine, Gpus
 from envbuild.images import render
-from envbuild.images.additions import Additions, additions_of
+from envbuild.images.additions import additions_of
 from envbuild.images.apt import AptLayers, apt_layer
 from envbuild.images.base import Bases, check_base_stack
 from envbuild.images.blueprint import Blueprint, find_blueprint
+from envbuild.images.build_steps import StepRunner
 from envbuild.images.bytecode import Compiler
 from envbuild.images.chain import CellChain, chain_of
 from envbuild.images.claims import Claimant
 from envbuild.images.emulation import require_runnable
 from envbuild.images.finishing import Finisher
+from envbuild.images.instructions import InstructionBuilder
 from envbuild.images.keys import cell_key, environment_key, find_cell_blueprint, runnable_key
 from envbuild.images.layers import Bytecode, Layer, layers_folder
 from envbuild.images.loader import Built, Loader, scaffold_name
@@ -76,7 +78,8 @@ class Builder:
         self.loader = Loader(engine, self._prepare_layer, alone)
         self.bases = Bases(engine, self.loader, lock, progress, offline)
         sources = Sources(fetcher.store, fetcher.uv)
-        self.additions = Additions(self.loader, sources.get, gpus, offline, progress)
+        self.step_runner = StepRunner(self.loader, sources.get, gpus, offline, progress)
+        self._instructions = InstructionBuilder(self.loader, offline, progress)
         self._wheel_builder = WheelBuilder(self.loader, lock, fetcher, sources, progress)
         self._project_builder = ProjectBuilder(self._wheel_builder, lock, fetcher.store, progress)
         self._fetcher = fetcher
@@ -285,9 +288,9 @@ class Builder:
             added_layers = earlier.layers[len(layers) :]
             if all(layer.is_kept() for layer in added_layers):
                 return [*layers, *added_layers], earlier.config
-        layers = [*layers, *self.additions.run_steps(cell, layers, config, log)]
+        layers = [*layers, *self.step_runner.layers(cell, layers, config, log)]
         if render.is_customised(cell.chosen.image):
-            dockerfile_layer, config = self.additions.build_dockerfile(cell, layers, base.config, log)
+            dockerfile_layer, config = self._instructions.layer(cell, layers, base.config, log)
             layers.append(dockerfile_layer)
         return layers, config
 

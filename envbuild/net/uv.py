@@ -21,18 +21,18 @@ from packaging.utils import BuildTag, parse_wheel_filename
 from uv import find_uv_bin
 
 from envbuild.catalog.model import PYPI, Index
-from envbuild.errors import InputError, MachineError, redact
+from envbuild.errors import MachineError
 from envbuild.net.http import Http
 from envbuild.net.no_builds import REFUSED_FOLDER, refusing_interpreter
 from envbuild.net.pip_settings import read_pip_settings
 from envbuild.net.search_path import SearchPath, search_path
 from envbuild.net.small_change import answer_from_cache
 from envbuild.net.unhashed import PINS_FLAGS, Listings, read_pins
+from envbuild.net.uv_failures import require_success, require_whole
 from envbuild.net.uv_settings import settings_files, with_metadata
 from envbuild.net.wheel_question import (
     LOCAL,
     Metadata,
-    NeedsMetadataError,
     UnsatisfiableError,
     Wheel,
     WheelQuestion,
@@ -48,10 +48,6 @@ _GLIBC_MINORS = (17, 28, *range(31, 41))
 
 # An image sets the first two for its users, and the last would send every package to the default index.
 _NOT_FOR_RESOLVING = ("UV_CONSTRAINT", "UV_TORCH_BACKEND", "UV_NO_SOURCES")
-
-
-_FAILED_BUILD = re.compile(r"Failed to (?:download and )?build `([\w.-]+)==([^`]+)`")
-_FAILED_DIRECT_BUILD = re.compile(r"Failed to (?:download and )?build `([\w.-]+) @")
 
 
 class Uv:
@@ -203,20 +199,9 @@ class Uv:
             output.write_text(_earlier_answer(question.preferences, output), encoding="utf-8")
         arguments = self._arguments(question, scratch)
         done = self._run(*arguments, *flags, "--output-file", str(output), variables=variables)
-        report = redact(done.stderr)
-        if done.returncode == 1 and "No solution found" in report and not _blames_machine(report):
-            raise UnsatisfiableError(_plainly(report), report)
-        if done.returncode and (failed := _FAILED_BUILD.search(report)):
-            glimpses = [path.read_bytes() for path in scratch.glob("*.tar")]
-            raise NeedsMetadataError(failed[1], failed[2], report, glimpses)
-        if done.returncode and (failed := _FAILED_DIRECT_BUILD.search(report)):
-            what = f"uv's settings take {failed[1]} from an address, which uv would have to build on this machine"
-            raise InputError(what, hint="give that address as one of the image's packages instead")
-        if done.returncode:
-            hint = "check the network, and your uv and pip settings"
-            raise MachineError("uv can't resolve packages", report, hint)
+        require_success(done, scratch)
         answer = output.read_text(encoding="utf-8")
-        _require_whole(answer)
+        require_whole(answer)
         return answer
 
     def _arguments(self, question: WheelQuestion, scratch: Path) -> list[str]:
@@ -335,13 +320,6 @@ def _earlier_answer(preferences: Mapping[str, str], output: Path) -> str:
     return tomli_w.dumps({"lock-version": "1.0", "created-by": "envbuild", "packages": packages})
 
 
-def _require_whole(answer: str) -> None:
-    """Raise InputError if a setting that no flag can undo has left any package out of uv's answer."""
-    if left_out := re.findall(r"(?m)^# (\S+)$", answer.partition("excluded from the output:")[2]):
-        what = f"uv's setting no-emit-package leaves out {', '.join(left_out)}, which the image needs"
-        raise InputError(what, hint="remove that setting, or put a uv.toml without it beside the matrix file")
-
-
 def _metadata_table(metadata: Metadata) -> dict[str, object]:
     """Return an entry of uv's `dependency-metadata`."""
     table: dict[str, object] = {
@@ -367,19 +345,3 @@ def _indexes_in_environment() -> dict[str, str]:
     """Return the indexes that uv's variables give as NAME=URL."""
     listed = f"{os.environ.get('UV_INDEX', '')} {os.environ.get('UV_DEFAULT_INDEX', '')}"
     return dict(re.findall(r"(?:^|\s)([\w.-]+)=(\S+)", listed))
-
-
-def _blames_machine(report: str) -> bool:
-    """Tell whether uv failed for a refused login or a lack of network, both of which it takes for a missing package."""
-    return re.search(r"authentication credentials|\b40[13]\b [A-Z]|network was disabled", report) is not None
-
-
-def _plainly(report: str) -> str:
-    """Return uv's proof that there is no solution on one line, without its markers and hints."""
-    _, _, conclusion = report.partition("No solution found")
-    _, _, explanation = conclusion.partition("\n")
-    proof = re.split(r"\n\s*hint:", explanation)[0]
-    proof = re.sub(r"\{[^{}]*\}|^\s*(cause:|╰─▶)", "", proof)
-    proof = " ".join(proof.split()).replace("envbuild-cell depends on", "the cell needs")
-    proof = proof.replace("you require", "the cell needs").replace("your requirements", "the cell's requirements")
-    return proof if len(proof) <= 900 else f"{proof[:400]} ... {proof[-450:]}"

@@ -69,7 +69,7 @@ class CellSteps:
             if not is_made or (self.options.smoke and self.options.runner == "docker"):
                 require_runnable(self.builder.engine, cell.platform)
             if not is_made:
-                self.builder.additions.check_prerequisites(cell.chosen.image)
+                self.builder.step_runner.check_prerequisites(cell.chosen.image)
         except MachineError as error:
             return error
         return None
