@@ -103,6 +103,13 @@ class Container:
         blocks: Iterable[bytes] = getattr(wrapper, "_stream", wrapper)
         return blocks
 
+    def _stdout_from(self, offset: int) -> Iterator[bytes]:
+        """Yield what an ended container has printed to stdout, less so many bytes at the start."""
+        for block in self._logs(stdout=True, stderr=False, follow=False):
+            if len(block) > offset:
+                yield block[offset:]
+            offset = max(0, offset - len(block))
+
     def follow(self, seconds: float, stdout: Callable[[bytes], object], stderr: IO[bytes]) -> Ending:
         """Wait for a started container to end, and kill it after `seconds`.
 
@@ -120,9 +127,14 @@ class Container:
         timer.start()
         try:
             with engine_call("follow a container"):
+                followed_size = 0
                 for block in self._logs(stdout=True, stderr=False, follow=True):
                     stdout(block)
+                    followed_size += len(block)
                 code = self.api.wait(self.id)["StatusCode"]
+                # Docker 20.10 may end that stream before a last line that has no line break.
+                for block in self._stdout_from(followed_size):
+                    stdout(block)
                 stderr.writelines(self._logs(stdout=False, stderr=True, follow=False))
                 state = self.api.inspect_container(self.id)["State"]
                 return Ending(code, out_of_memory=state["OOMKilled"], timed_out=timed_out.is_set())

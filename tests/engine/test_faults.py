@@ -74,7 +74,9 @@ class Trial:
         assert {name for name, status in STATUSES.items() if f"{name}: {status}" in hurt.err} <= set(finished)
         said = self.begin().end(1)
         self.judge(said)
-        assert all(said.cells[name]["runs"] == [run] for name, run in finished.items())
+        for name, run in finished.items():
+            is_run_again = any(finding["cause"] == "disk-full" for finding in run["diagnosis"])
+            assert is_run_again or said.cells[name]["runs"] == [run]
 
     def judge(self, said):
         assert said.statuses == STATUSES, said.err
@@ -144,9 +146,11 @@ def test_a_disk_that_fills(small, step):
     ballast, process = small.engine.folder / "ballast", small.begin().until(step)
     with ballast.open("wb", buffering=0) as out:
         while process.popen.poll() is None:  # room that the run frees is taken too
-            with contextlib.suppress(OSError):
-                os.posix_fallocate(out.fileno(), ballast.stat().st_size, max(4096, shutil.disk_usage(ballast).free))
-            time.sleep(0.01)
+            try:  # A request for all the room would fail as a whole whenever the run has just taken some.
+                half = max(4096, shutil.disk_usage(ballast).free // 2)
+                os.posix_fallocate(out.fileno(), ballast.stat().st_size, half)
+            except OSError:
+                time.sleep(0.01)
     hurt = process.end(3)
     assert "space" in hurt.text.lower()
     ballast.unlink()

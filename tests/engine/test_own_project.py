@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from envbuild.api import learn
+from tests.support.engine import run
 from tests.support.paths import ROOT
 
 pytestmark = [pytest.mark.engine, pytest.mark.network]
@@ -38,9 +39,7 @@ def gate(envbuild):
 
 @pytest.fixture
 def shell(engine):
-    return lambda image, script: engine.client.containers.run(
-        image, ["/bin/sh", "-c", script], network_mode="none", remove=True
-    ).decode()
+    return lambda image, script: run(image, script, engine.client)
 
 
 def test_an_image_has_the_users_files_and_variables_but_no_secret(build, shell):

@@ -10,6 +10,7 @@ from envbuild.engine import Engine
 from envbuild.images.keys import find_runnable_blueprint
 from envbuild.util.cache import cache_dir
 from envbuild.util.text import short_digest
+from tests.support.engine import run
 from tests.support.locking import selection_of
 from tests.support.paths import ROOT
 from tests.support.sources import write_files
@@ -64,13 +65,12 @@ def build(envbuild):
 def shell(engine):
     """Runs a script in a build's image. If the folder is `mounted`, it hides the image's own /workspace."""
 
-    def run(said, script, mounted=False):
+    def run_in_image(said, script, mounted=False):
         volumes = [f"{Path.cwd()}:/workspace:ro"] if mounted else []
-        image, command = said.cells[CELL]["image"], ["/bin/sh", "-ec", script]
-        return engine.client.containers.run(image, command, network_mode="none", remove=True, volumes=volumes).decode()
+        return run(said.cells[CELL]["image"], script, engine.client, volumes=volumes)
 
     Path.cwd().chmod(0o755)
-    return run
+    return run_in_image
 
 
 @pytest.fixture

@@ -74,7 +74,7 @@ def test_updating_the_base_takes_its_packages_afresh_and_moves_nothing_else(envb
 def patched_rootfs(expected):
     from envbuild.images.bootstrap import rootfs
 
-    def patched(suite, log, stamp):
+    def patched(suite, log, stamp, platform):
         assert stamp == expected
         with tarfile.open(shutil.copy(rootfs(suite, log), "newer.tar"), "a") as tar:
             (member := tarfile.TarInfo("./update")).size = 5
