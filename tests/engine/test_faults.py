@@ -144,12 +144,14 @@ def small(trial, monkeypatch):
 @pytest.mark.parametrize("step", heavy("to download", "load ", "finish ", "test "))
 def test_a_disk_that_fills(small, step):
     ballast, process = small.engine.folder / "ballast", small.begin().until(step)
+    process.send(signal.SIGSTOP)  # Filling takes seconds, in which the run could finish.
     with ballast.open("wb", buffering=0) as out:
         while process.popen.poll() is None:  # room that the run frees is taken too
             try:  # A request for all the room would fail as a whole whenever the run has just taken some.
                 half = max(4096, shutil.disk_usage(ballast).free // 2)
                 os.posix_fallocate(out.fileno(), ballast.stat().st_size, half)
             except OSError:
+                process.send(signal.SIGCONT)
                 time.sleep(0.01)
     hurt = process.end(3)
     assert "space" in hurt.text.lower()
