@@ -2,7 +2,8 @@
 
 import pytest
 
-from envbuild.engine import Engine, Launch
+from envbuild.api.session import working_in
+from envbuild.engine import Launch
 
 pytestmark = [pytest.mark.engine, pytest.mark.network]
 
@@ -11,5 +12,6 @@ def test_a_last_line_with_no_line_break_arrives_once(build):
     """Docker 20.10 leaves that line out of most streams that are being followed."""
     (cell,) = build("--no-smoke").cells.values()
     launch = Launch(cell["image"], ["sh", "-c", "echo first; sleep 0.05; printf last"], uses_localhost=False)
-    engine = Engine()
-    assert {engine.output(launch) for _ in range(15)} == {(0, "first\nlast")}
+    with working_in(None) as services:
+        outputs = {services.engine().output(launch) for _ in range(15)}
+    assert outputs == {(0, "first\nlast")}
