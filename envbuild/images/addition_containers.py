@@ -8,28 +8,19 @@ from __future__ import annotations
 import contextlib
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import IO
 
-from envbuild.engine import STOPPED, Container, Ending, Engine, Launch, build_failure
+from envbuild.engine import STOPPED, Container, Ending, build_failure
 from envbuild.errors import BuildError, EnvbuildError, MachineError
 from envbuild.images.layers import Layer, keep_blocks, read_blocks
-from envbuild.images.scripts import BUILD_FOLDER, fetch_as_tar, put_scripts
-from envbuild.util.tar import Entry
+from envbuild.images.scripts import BUILD_FOLDER, fetch_as_tar
 
 LAYER_PATH = f"{BUILD_FOLDER}/layer.tar"
 _TIMEOUT = 24 * 3600  # seconds for the steps of one container
 _OUTPUT_SEARCHED = 20_000  # The cause of a failure is looked for in this many bytes at the end of the output.
 _FAILED_STEP = re.compile(r"(?m)^envbuild: (step \d+ exited with code (-?\d+))$")  # steps.py prints this line.
 _SIGKILL_CODES = ("-9", "137")  # as Python and as a shell report it
-
-
-@contextlib.contextmanager
-def script_container(engine: Engine, launch: Launch, inputs: Iterable[Entry] = ()) -> Iterator[Container]:
-    """Create a container that holds the scripts and their inputs, and remove it when the block ends."""
-    with engine.container(launch) as container:
-        put_scripts(container, inputs)
-        yield container
 
 
 def run_to_end(container: Container, log: IO[bytes]) -> None:

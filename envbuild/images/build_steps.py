@@ -12,11 +12,11 @@ from typing import IO, Any
 from envbuild.engine import NO_GPUS, Gpus, Launch
 from envbuild.errors import MachineError
 from envbuild.images import PYTHON
-from envbuild.images.addition_containers import fetch_file, keep_layer, run_to_end, script_container
+from envbuild.images.addition_containers import fetch_file, keep_layer, run_to_end
 from envbuild.images.additions import contents_of, source_pins, step_variables, user_files
 from envbuild.images.layers import Layer
 from envbuild.images.loader import Built, Loader
-from envbuild.images.scripts import BUILD_FOLDER, BUILD_FOLDER_IN_TAR, scripts_fingerprint
+from envbuild.images.scripts import BUILD_FOLDER, BUILD_FOLDER_IN_TAR, script_container, scripts_fingerprint
 from envbuild.images.step_cache import Outcome, StepFiles, find_outcome, keep_outcome
 from envbuild.solver.image import ImageSettings, Source, Step
 from envbuild.solver.model import Cell

@@ -9,11 +9,11 @@ from typing import IO, Any
 from envbuild.engine import Launch
 from envbuild.errors import BuildError
 from envbuild.images import PYTHON, render
-from envbuild.images.addition_containers import LAYER_PATH, fetch_file, keep_layer, run_to_end, script_container
+from envbuild.images.addition_containers import LAYER_PATH, fetch_file, keep_layer, run_to_end
 from envbuild.images.additions import contents_of, file_versions, user_files
 from envbuild.images.layers import Layer
 from envbuild.images.loader import Built, Loader, scaffold_name
-from envbuild.images.scripts import BUILD_FOLDER, scripts_fingerprint
+from envbuild.images.scripts import BUILD_FOLDER, script_container, scripts_fingerprint
 from envbuild.images.step_cache import record_path
 from envbuild.solver.model import Cell
 from envbuild.util.files import fingerprint, read_record, write_record

@@ -51,6 +51,14 @@ def script_fingerprint(name: str) -> str:
 
 
 @contextlib.contextmanager
+def script_container(engine: Engine, launch: Launch, inputs: Iterable[Entry] = ()) -> Iterator[Container]:
+    """Create a container that holds the scripts and their inputs, and remove it when the block ends."""
+    with engine.container(launch) as container:
+        put_scripts(container, inputs)
+        yield container
+
+
+@contextlib.contextmanager
 def run_script(
     engine: Engine, image_id: str, script: str, inputs: Iterable[Entry], log: IO[bytes]
 ) -> Iterator[tarfile.TarFile]:
@@ -58,8 +66,7 @@ def run_script(
     command = [PYTHON, "-BS", f"{BUILD_FOLDER}/{script}", _OUTPUT_FOLDER]
     output = io.BytesIO()
     launch = Launch(image_id, command, environment=_SCRIPT_VARIABLES, uses_localhost=False)
-    with engine.container(launch) as container:
-        put_scripts(container, inputs)
+    with script_container(engine, launch, inputs) as container:
         container.start()
         ending = container.follow(_SCRIPT_TIMEOUT, output.write, output)
         log.write(output.getvalue())

@@ -211,7 +211,7 @@ def _excuse_machine(run: Run, output: SuiteOutput) -> Run:
     It explains a failure that names a full disk, and a report that was lost on its way. An engine drops what a
     container prints while its disk is full, and may have room again by the time that it is asked.
     """
-    # The suite outlives its checks and reports each. Once it has begun, only a signal keeps it from that.
+    # The suite outlives its checks and reports each, so a gap means lost output or a crash of the suite itself.
     has_run_to_end = bool(output.reports) and output.ending.code in _OWN_EXIT_CODES and not output.ending.timed_out
 
     def names_full_disk(check: Check) -> bool:
